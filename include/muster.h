@@ -1,0 +1,369 @@
+/* muster: process groups for GPUs and CPUs.
+ *
+ * Rules that hold for every declaration below:
+ *  - Every function is thread-safe. No call on a group may begin once its close has begun.
+ *  - Every call ends by a deadline. A failure is a returned status, with a sentence in
+ *    muster_last_error().
+ *  - Option structs, strings and arrays of counts, ranks or descriptors are copied before the call
+ *    returns. Data buffers belong to the operation until it is done or has failed.
+ *  - A group belongs to the process that made it; in a forked child its calls are refused. */
+#ifndef MUSTER_H
+#define MUSTER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#pragma GCC visibility push(default)
+#endif
+
+#define MUSTER_VERSION_MAJOR 0
+#define MUSTER_VERSION_MINOR 1
+#define MUSTER_VERSION_PATCH 0
+
+/* The version of the library in use, such as "0.1.0". */
+const char *muster_version(void);
+
+typedef struct muster_group muster_group;
+typedef struct muster_work muster_work;
+typedef struct muster_store muster_store;
+
+/* ---- Errors ---- */
+
+typedef enum muster_status {
+    MUSTER_OK = 0,
+    MUSTER_PENDING,         /* not an error: still running */
+    MUSTER_ERR_INVALID,     /* bad argument: nothing was posted, the group is intact */
+    MUSTER_ERR_UNSUPPORTED, /* likewise */
+    MUSTER_ERR_MISMATCH,    /* ranks disagree; this and all below break the group */
+    MUSTER_ERR_TIMEOUT,     /* a deadline passed */
+    MUSTER_ERR_PEER_LOST,   /* a rank died, froze, was cut off, or closed while it was needed */
+    MUSTER_ERR_ABORTED,     /* a rank called muster_group_abort */
+    MUSTER_ERR_RENDEZVOUS,  /* the store failed, or the ranks could not find each other */
+    MUSTER_ERR_DEVICE,      /* CUDA or NCCL is missing or failed */
+    MUSTER_ERR_SYSTEM       /* out of memory, descriptors or threads */
+} muster_status;
+
+/* The enumerator's name, such as "MUSTER_ERR_TIMEOUT". */
+const char *muster_status_name(muster_status status);
+/* This thread's last error as a sentence, valid until its next failing call. A rank is always
+ * written "rank N". */
+const char *muster_last_error(void);
+
+/* ---- Data ---- */
+
+typedef enum muster_dtype {
+    MUSTER_I8,
+    MUSTER_U8,
+    MUSTER_I16,
+    MUSTER_I32,
+    MUSTER_U32,
+    MUSTER_I64,
+    MUSTER_U64,
+    MUSTER_F16,
+    MUSTER_BF16,
+    MUSTER_F32,
+    MUSTER_F64,
+    MUSTER_F8E4M3,
+    MUSTER_F8E5M2,
+    MUSTER_BOOL
+} muster_dtype;
+
+typedef enum muster_op {
+    MUSTER_SUM,
+    MUSTER_PROD,
+    MUSTER_MIN,
+    MUSTER_MAX,
+    MUSTER_AVG,  /* not for bool; integers truncate */
+    MUSTER_BAND, /* the bitwise ops are for integers and bool */
+    MUSTER_BOR,
+    MUSTER_BXOR
+} muster_op;
+
+/* Bytes in one element; 0 for an unknown type. */
+size_t muster_dtype_size(muster_dtype dtype);
+/* Short names such as "bf16" and "sum"; NULL for an unknown value. */
+const char *muster_dtype_name(muster_dtype dtype);
+const char *muster_op_name(muster_op op);
+
+#define MUSTER_ANY_RANK (-1)
+#define MUSTER_NO_COLOR (-1)
+#define MUSTER_FOREVER (-1) /* a wait that ends only at the operation's own deadline */
+
+/* ---- Options ---- */
+
+#define MUSTER_CHECK_NAN 1u     /* muster_options.flags: refuse inputs that hold a NaN */
+#define MUSTER_HIGH_PRIORITY 2u /* muster_options.flags: high-priority CUDA side streams */
+
+/* In both option structs zero is the default, and `size` lets fields be appended later. */
+typedef struct muster_options {
+    size_t size;
+    const char *rendezvous; /* "tcp://host:port", "file:///path"; NULL: the launcher's */
+    muster_store *store;    /* used instead of `rendezvous`; may be closed once open returns */
+    const char *name;       /* tells apart groups that share a store; at most 127 bytes */
+    int rank;
+    int world_size;     /* 0: rank and size from the launcher; with no launcher, a group of one */
+    const char *device; /* "cpu" (default), "cuda" (by local rank), "cuda:N" */
+    int64_t timeout_ms; /* deadline of every operation, forming the group included */
+    uint32_t flags;
+    int min_ctas; /* bounds on the thread blocks of NCCL's kernels; 0: NCCL's choice */
+    int max_ctas;
+} muster_options;
+
+#define MUSTER_HOST_BUFFERS 1u /* muster_call.flags: host memory on a GPU group */
+
+/* NULL means: return when done (host), or when on the default stream (GPU). */
+typedef struct muster_call {
+    size_t size;
+    muster_work **work; /* set: return at once, with a handle to release (NULL on an error) */
+    void *stream;       /* a cudaStream_t: the operation runs after its earlier work */
+    int64_t timeout_ms; /* this operation's deadline, counted from the call */
+    int tag;            /* send and recv; not negative */
+    int *source;        /* recv: who sent, written on completion */
+    uint32_t flags;
+} muster_call;
+
+#define MUSTER_OPTIONS(...) (&(muster_options){.size = sizeof(muster_options), __VA_ARGS__})
+#define MUSTER_CALL(...) (&(muster_call){.size = sizeof(muster_call), __VA_ARGS__})
+
+/* ---- Groups ----
+ * Each group that a call hands out is closed with muster_group_close, broken or not. A child takes
+ * its parent's options and outlives it. */
+
+/* Returns at once and the group forms in the background; operations may be posted meanwhile and
+ * run in order. `options` may be NULL. */
+muster_status muster_group_open(const muster_options *options, muster_group **group);
+/* MUSTER_OK once formed, MUSTER_PENDING if wait_ms runs out first, or the error that broke the
+ * group. With wait_ms 0 it is a health check. */
+muster_status muster_group_ready(muster_group *group, int64_t wait_ms);
+/* These four answer also while the group forms; -1 for a NULL group. */
+int muster_group_rank(const muster_group *group);
+int muster_group_size(const muster_group *group);
+/* The CUDA device's ordinal; -1 for a CPU group, or if there is no such device. */
+int muster_group_device(const muster_group *group);
+/* What `rank` was called in the group that this one came from; -1 if it was not in it. */
+int muster_group_parent_rank(const muster_group *group, int rank);
+/* How host buffers reach `peer` once formed: "self", "shm", "ucx" or "none". */
+const char *muster_group_transport(muster_group *group, int peer);
+/* Waits for all that was posted; MUSTER_OK means that its data is good. After replaying a CUDA
+ * graph, synchronise its stream and then call this. */
+muster_status muster_group_flush(muster_group *group);
+/* A collective. Ranks of one color form a child, ordered by key and then by rank;
+ * MUSTER_NO_COLOR gives NULL. Returns once all have called; the child forms in the background. */
+muster_status muster_group_split(muster_group *group, int color, int key, muster_group **child);
+/* A child of the listed ranks, in the list's order. Only they call, all with the same list. */
+muster_status muster_group_subgroup(muster_group *group, const int *ranks, int length,
+                                    muster_group **child);
+/* Breaks the group on every rank: pending and later calls fail with `reason` (may be NULL). */
+muster_status muster_group_abort(muster_group *group, const char *reason);
+/* Flushes, then frees, whatever it returns. Peers need not call it at the same time, and children
+ * and work handles outlive it. NULL is allowed. */
+muster_status muster_group_close(muster_group *group);
+
+/* ---- Recovery ---- */
+
+/* How many ranks are known to be gone (dead, frozen, cut off or closed). The first `capacity` are
+ * written to `ranks` in rising order. */
+int muster_group_lost(muster_group *group, int *ranks, int capacity);
+/* The survivors, in their old order; an error if fewer than min_size remain. All who get MUSTER_OK
+ * have the same members. A rank that has not called as the deadline nears is left out. */
+muster_status muster_group_shrink(muster_group *group, int min_size, muster_group **survivors);
+/* A collective. Gives a group of `new_size`: these ranks, then processes that call
+ * muster_group_join with the rendezvous and name that the first group was opened with. */
+muster_status muster_group_grow(muster_group *group, int new_size, muster_group **grown);
+/* Waits until a running group grows. The options' rank and world_size must be 0. */
+muster_status muster_group_join(const muster_options *options, muster_group **group);
+
+/* ---- Transfers ----
+ * They match in order for each peer and tag, and both ends must name the same count and dtype. */
+
+muster_status muster_send(muster_group *group, const void *data, size_t count, muster_dtype dtype,
+                          int peer, const muster_call *call);
+/* For host buffers `peer` may be MUSTER_ANY_RANK. */
+muster_status muster_recv(muster_group *group, void *data, size_t count, muster_dtype dtype,
+                          int peer, const muster_call *call);
+
+typedef struct muster_transfer {
+    enum { MUSTER_SEND, MUSTER_RECV } direction;
+    void *data;
+    size_t count;
+    muster_dtype dtype;
+    int peer;
+    int tag;
+} muster_transfer;
+
+/* Transfers that progress together, under one handle. */
+muster_status muster_batch(muster_group *group, const muster_transfer *transfers, size_t length,
+                           const muster_call *call);
+
+/* ---- Collectives ----
+ * Every rank makes the same calls in the same order. `count` is the elements of one rank's block.
+ * `in` may be `out`, or this rank's block of it (and the reverse for scatters); other overlaps are
+ * refused. A buffer that only the root uses may be NULL elsewhere. */
+
+muster_status muster_barrier(muster_group *group, const muster_call *call);
+muster_status muster_broadcast(muster_group *group, void *data, size_t count, muster_dtype dtype,
+                               int root, const muster_call *call);
+muster_status muster_all_reduce(muster_group *group, const void *in, void *out, size_t count,
+                                muster_dtype dtype, muster_op op, const muster_call *call);
+muster_status muster_reduce(muster_group *group, const void *in, void *out, size_t count,
+                            muster_dtype dtype, muster_op op, int root, const muster_call *call);
+muster_status muster_reduce_scatter(muster_group *group, const void *in, void *out, size_t count,
+                                    muster_dtype dtype, muster_op op, const muster_call *call);
+muster_status muster_all_gather(muster_group *group, const void *in, void *out, size_t count,
+                                muster_dtype dtype, const muster_call *call);
+muster_status muster_gather(muster_group *group, const void *in, void *out, size_t count,
+                            muster_dtype dtype, int root, const muster_call *call);
+muster_status muster_scatter(muster_group *group, const void *in, void *out, size_t count,
+                             muster_dtype dtype, int root, const muster_call *call);
+muster_status muster_all_to_all(muster_group *group, const void *in, void *out, size_t count,
+                                muster_dtype dtype, const muster_call *call);
+
+/* The same with a count for each rank. Blocks lie back to back in rank order, and every rank passes
+ * the same `counts`. */
+muster_status muster_reduce_scatter_v(muster_group *group, const void *in, void *out,
+                                      const size_t *counts, muster_dtype dtype, muster_op op,
+                                      const muster_call *call);
+muster_status muster_all_gather_v(muster_group *group, const void *in, void *out,
+                                  const size_t *counts, muster_dtype dtype,
+                                  const muster_call *call);
+muster_status muster_gather_v(muster_group *group, const void *in, void *out, const size_t *counts,
+                              muster_dtype dtype, int root, const muster_call *call);
+muster_status muster_scatter_v(muster_group *group, const void *in, void *out, const size_t *counts,
+                               muster_dtype dtype, int root, const muster_call *call);
+/* in_counts[r] elements go to rank r and out_counts[r] come from it. In place, the two are equal.
+ */
+muster_status muster_all_to_all_v(muster_group *group, const void *in, const size_t *in_counts,
+                                  void *out, const size_t *out_counts, muster_dtype dtype,
+                                  const muster_call *call);
+
+/* One collective of a list: the arguments of the function that `kind` names. A broadcast's data is
+ * `out`. */
+typedef struct muster_collective {
+    enum {
+        MUSTER_BROADCAST,
+        MUSTER_ALL_REDUCE,
+        MUSTER_REDUCE,
+        MUSTER_REDUCE_SCATTER,
+        MUSTER_ALL_GATHER,
+        MUSTER_GATHER,
+        MUSTER_SCATTER,
+        MUSTER_ALL_TO_ALL
+    } kind;
+    const void *in;
+    void *out;
+    size_t count;
+    muster_dtype dtype;
+    muster_op op;
+    int root;
+} muster_collective;
+
+/* Independent collectives under one handle; on a GPU, in one NCCL launch. */
+muster_status muster_coalesce(muster_group *group, const muster_collective *collectives,
+                              size_t length, const muster_call *call);
+
+/* Registers device memory with the group's NCCL communicator, so that collectives may skip a copy.
+ * Deregister before freeing the memory; close deregisters what is left. */
+muster_status muster_buffer_register(muster_group *group, void *data, size_t bytes);
+muster_status muster_buffer_deregister(muster_group *group, void *data);
+
+/* ---- Work handles ---- */
+
+/* wait_ms 0 polls. MUSTER_PENDING when wait_ms runs out first; the operation goes on. */
+muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
+/* Orders the stream's later work after the operation, without waiting for the GPU. It does wait
+ * until the operation is on a stream, which on first contact takes the peer. For host buffers it
+ * waits for the operation. */
+muster_status muster_work_wait_stream(muster_work *work, void *stream);
+/* Calls `done` once: here if the work is over, else on a thread of the group's that runs nothing
+ * but callbacks, one at a time. muster_last_error() holds the error inside it. One for each work.
+ */
+muster_status muster_work_on_done(muster_work *work, void (*done)(muster_status, void *),
+                                  void *arg);
+/* Cancels nothing. NULL is allowed. */
+void muster_work_release(muster_work *work);
+
+/* ---- Observing ---- */
+
+typedef enum muster_log_level {
+    MUSTER_LOG_OFF,
+    MUSTER_LOG_WARN,
+    MUSTER_LOG_INFO,
+    MUSTER_LOG_DEBUG
+} muster_log_level;
+
+/* Sends the lines that MUSTER_LOG admits to `log` instead of stderr; NULL undoes it. `log` runs on
+ * any thread, one call at a time, and must neither block nor call muster. */
+void muster_set_log(void (*log)(muster_log_level level, const char *line, void *arg), void *arg);
+
+/* Writes this rank's flight recorder under `directory` (NULL: MUSTER_TRACE_DIR). */
+muster_status muster_group_dump(muster_group *group, const char *directory);
+
+/* One rank of one live group. The strings last until the visitor returns. */
+typedef struct muster_rank_report {
+    const char *group;
+    uint64_t group_id; /* the same on all of a group's ranks */
+    int rank;
+    int world_size;
+    const char *host;
+    int pid;
+    const char *state;     /* "forming", "idle", "waiting", "failed", "silent", "lost", "closed" */
+    const char *operation; /* the oldest pending one, else the last one, else "" */
+    int64_t elapsed_ms;    /* since it was posted or, if it is over, since it ended */
+    const char *waits_for; /* such as "rank 2" or "ranks 1-3"; else "" */
+    const char *error;     /* what broke the group; else "" */
+} muster_rank_report;
+
+/* Visits every rank, on any machine, of each group that process `pid` is in. With pid 0: of each
+ * group that a process of this user on this machine is in. */
+muster_status muster_inspect(int pid, void (*visit)(const muster_rank_report *, void *), void *arg);
+
+/* Tries to load "cuda", "nccl" or "ucx", and writes its version and what it offers to `text`. */
+muster_status muster_probe(const char *component, char *text, size_t capacity);
+
+/* ---- Store ----
+ * Keys and values for ranks to find each other, compatible with PyTorch's TCPStore and FileStore.
+ * A store's errors break no group. Values that it returns are followed by a NUL byte that `length`
+ * does not count; release them with muster_store_free. */
+
+/* Hosts a store at "tcp://host:port", listening on that address alone. Port 0 picks a free one. */
+muster_status muster_store_serve(const char *address, muster_store **store);
+/* Opens "tcp://host:port", waiting for it to appear, or "file:///path". timeout_ms bounds this and
+ * each later request; 0: the default deadline. */
+muster_status muster_store_connect(const char *address, int64_t timeout_ms, muster_store **store);
+/* The TCP port; -1 for a file. */
+int muster_store_port(const muster_store *store);
+muster_status muster_store_set(muster_store *store, const char *key, const void *value,
+                               size_t length);
+/* Waits for the key; MUSTER_PENDING if wait_ms runs out first. */
+muster_status muster_store_get(muster_store *store, const char *key, int64_t wait_ms, void **value,
+                               size_t *length);
+/* Waits for all the keys; MUSTER_PENDING if wait_ms runs out first. */
+muster_status muster_store_wait(muster_store *store, const char *const *keys, size_t count,
+                                int64_t wait_ms);
+/* Adds to a decimal counter that starts at 0. `total` may be NULL. */
+muster_status muster_store_add(muster_store *store, const char *key, int64_t amount,
+                               int64_t *total);
+/* Stores `desired` if the key holds `expected` (empty: if it is absent), and returns what the key
+ * holds afterwards. */
+muster_status muster_store_compare_set(muster_store *store, const char *key, const void *expected,
+                                       size_t expected_length, const void *desired,
+                                       size_t desired_length, void **value, size_t *length);
+/* Removing an absent key is no error. */
+muster_status muster_store_remove(muster_store *store, const char *key);
+void muster_store_free(void *value);
+/* A hosted store stops once no group uses it. NULL is allowed. */
+void muster_store_close(muster_store *store);
+
+#if defined(__GNUC__)
+#pragma GCC visibility pop
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+#endif

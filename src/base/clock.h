@@ -1,0 +1,42 @@
+/* Times and deadlines are nanoseconds on the monotonic clock. */
+#ifndef MU_BASE_CLOCK_H
+#define MU_BASE_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+#define MU_US INT64_C(1000)
+#define MU_MS INT64_C(1000000)
+#define MU_SECOND INT64_C(1000000000)
+/* Far enough from overflow that a grace period can be added to it. */
+#define MU_NEVER (INT64_MAX / 2)
+
+static inline int64_t mu_read_clock(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * MU_SECOND + now.tv_nsec;
+}
+
+static inline int64_t mu_now(void) {
+    return mu_read_clock(CLOCK_MONOTONIC);
+}
+
+/* A negative or huge span means "never". */
+static inline int64_t mu_ms_to_ns(int64_t ms) {
+    return ms < 0 || ms >= MU_NEVER / MU_MS ? MU_NEVER : ms * MU_MS;
+}
+
+static inline int64_t mu_deadline_in(int64_t ms) {
+    int64_t deadline = mu_now() + mu_ms_to_ns(ms);
+    return deadline < MU_NEVER ? deadline : MU_NEVER;
+}
+
+static inline struct timespec mu_timespec(int64_t ns) {
+    return (struct timespec){.tv_sec = ns / MU_SECOND, .tv_nsec = ns % MU_SECOND};
+}
+
+/* A timeout for poll(2), rounded up. */
+int mu_ms_until(int64_t deadline);
+void mu_sleep_until(int64_t deadline);
+
+#endif

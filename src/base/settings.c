@@ -1,0 +1,77 @@
+#include "base/settings.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+typedef struct setting {
+    const char *variable;
+    enum { MILLISECONDS, CHOICE, TEXT } type;
+    size_t offset;
+    size_t size;
+    const char *choices[5]; /* in the order of their enum, then NULL */
+} setting;
+
+#define FIELD(name) offsetof(mu_settings, name), sizeof(((mu_settings *)NULL)->name)
+
+static const setting table[] = {
+    {"MUSTER_TIMEOUT_MS", MILLISECONDS, FIELD(timeout_ms), {NULL}},
+    {"MUSTER_LIVENESS_MS", MILLISECONDS, FIELD(liveness_ms), {NULL}},
+    {"MUSTER_NCCL_MODE", CHOICE, FIELD(nccl_mode), {"auto", "nonblocking", "blocking"}},
+    {"MUSTER_HOST_TRANSPORT", CHOICE, FIELD(host_transport), {"auto", "ucx"}},
+    {"MUSTER_LOG", CHOICE, FIELD(log), {"off", "warn", "info", "debug"}},
+    {"MUSTER_CHECK_NAN", CHOICE, FIELD(check_nan), {"0", "1"}},
+    {"MUSTER_NCCL_LIBRARY", TEXT, FIELD(nccl_library), {NULL}},
+    {"MUSTER_UCX_LIBRARY", TEXT, FIELD(ucx_library), {NULL}},
+    {"MUSTER_TRACE_DIR", TEXT, FIELD(trace_dir), {NULL}},
+    {"MUSTER_HOST_ID", TEXT, FIELD(host_id), {NULL}},
+    {"MUSTER_TOKEN", TEXT, FIELD(token), {NULL}},
+    {"MUSTER_INTERFACE", TEXT, FIELD(interface), {NULL}},
+};
+
+static muster_status refuse(const setting *row, const char *value) {
+    char storage[512];
+    mu_text text = MU_TEXT(storage);
+    if (row->type == MILLISECONDS)
+        mu_text_add(&text, "a whole number of milliseconds above 0");
+    for (int i = 0; row->choices[i]; i++)
+        mu_text_add(&text, "%s%s", i ? ", " : "one of ", row->choices[i]);
+    mu_text_add(&text, ", not ");
+    mu_text_add_quoted(&text, value);
+    return mu_error(MUSTER_ERR_INVALID, "%s must be %s", row->variable, storage);
+}
+
+static muster_status parse(const setting *row, const char *value, void *field) {
+    char word[32];
+    if (row->type == TEXT) {
+        if (mu_text_trim(value, field, row->size))
+            return MUSTER_OK;
+        return mu_error(MUSTER_ERR_INVALID, "%s is longer than %zu bytes", row->variable,
+                        row->size - 1);
+    }
+    if (!mu_text_trim(value, word, sizeof word))
+        return refuse(row, value);
+    if (!*word || (row->type == MILLISECONDS && mu_text_to_integer(word, 1, INT64_MAX, field)))
+        return MUSTER_OK;
+    for (int i = 0; row->choices[i]; i++) {
+        if (strcasecmp(word, row->choices[i]) == 0) {
+            *(int *)field = i;
+            return MUSTER_OK;
+        }
+    }
+    return refuse(row, value);
+}
+
+muster_status mu_settings_read(mu_settings *settings) {
+    *settings = (mu_settings){.timeout_ms = 600000, .liveness_ms = 10000, .log = MUSTER_LOG_WARN};
+    for (const setting *row = table; row < table + MU_LENGTH(table); row++) {
+        const char *value = getenv(row->variable);
+        if (value)
+            MU_TRY(parse(row, value, (char *)settings + row->offset));
+    }
+    mu_log_set_level((muster_log_level)settings->log);
+    return MUSTER_OK;
+}

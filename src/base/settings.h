@@ -1,0 +1,32 @@
+/* The MUSTER_* environment variables. */
+#ifndef MU_BASE_SETTINGS_H
+#define MU_BASE_SETTINGS_H
+
+#include "muster.h"
+
+enum { MU_NCCL_AUTO, MU_NCCL_NONBLOCKING, MU_NCCL_BLOCKING };
+enum { MU_HOST_TRANSPORT_AUTO, MU_HOST_TRANSPORT_UCX };
+
+#define MU_PATH_CAPACITY 1024
+#define MU_WORD_CAPACITY 256
+
+/* An unset text is empty. */
+typedef struct mu_settings {
+    int64_t timeout_ms;
+    int64_t liveness_ms;
+    int nccl_mode;
+    int host_transport;
+    int log;
+    int check_nan;
+    char nccl_library[MU_PATH_CAPACITY];
+    char ucx_library[MU_PATH_CAPACITY];
+    char trace_dir[MU_PATH_CAPACITY];
+    char host_id[MU_WORD_CAPACITY];
+    char token[MU_WORD_CAPACITY];
+    char interface[MU_WORD_CAPACITY];
+} mu_settings;
+
+/* Reads them all, and applies MUSTER_LOG. */
+muster_status mu_settings_read(mu_settings *settings);
+
+#endif

@@ -1,0 +1,63 @@
+/* The GPU backend of one group.
+ *
+ * A device operation has two parts. The host backend compares its signature with the peers', and
+ * this backend finishes the other part when the kernel has run. */
+#ifndef MU_GPU_GPU_H
+#define MU_GPU_GPU_H
+
+#include "health/health.h"
+
+typedef struct mu_gpu mu_gpu;
+
+typedef struct mu_gpu_config {
+    int ordinal; /* -1: local_rank, modulo the number of devices */
+    int local_rank;
+    int min_ctas;
+    int max_ctas;
+    bool high_priority;
+} mu_gpu_config;
+
+/* Fast: touches neither CUDA nor NCCL. Plugs itself into ledger->device. */
+muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_config *config,
+                            mu_gpu **gpu);
+/* On the forming thread, once the ranks have met. Returns when the group's communicator works, or
+ * promptly once the group has failed. The caller fails the group with any error that it returns. */
+muster_status mu_gpu_form(mu_gpu *gpu);
+/* Every rank of the parent calls this, in the order of its collectives and before the child forms,
+ * so that the child's communicator is split from the parent's. `child` is NULL for no color. Does
+ * not block; the parent's close waits for the split. */
+muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key);
+/* After a flush, or a failure. Ends by the deadline whatever NCCL does, and says what is left. */
+muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline);
+/* When the ledger's last reference goes. */
+void mu_gpu_destroy(mu_gpu *gpu);
+
+/* Posting takes three steps. `op` is a pooled operation or a parent of several, and the caller
+ * holds a reference throughout.
+ *  1. prepare, without the ledger's lock: refuses what NCCL cannot do, and marks the point in the
+ *     caller's stream. If the operation is not posted after all, unprepare undoes it.
+ *  2. enqueue, with the lock, right after mu_ledger_post: fixes the order. No CUDA or NCCL call.
+ *  3. launch, without the lock. With a handle it never blocks; without one it returns once the
+ *     operation is on the caller's stream, or with the group's error. */
+muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op);
+void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op);
+void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op);
+muster_status mu_gpu_launch(mu_gpu *gpu, mu_op *op);
+
+/* For muster_work_wait_stream; the group may have closed. */
+muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream);
+/* The last step of a flush: waits for graph replays that have started. */
+muster_status mu_gpu_flush(mu_gpu *gpu);
+
+muster_status mu_gpu_register(mu_gpu *gpu, void *data, size_t bytes);
+muster_status mu_gpu_deregister(mu_gpu *gpu, void *data);
+/* For the NaN check: waits for the stream, then copies to the host. MUSTER_ERR_UNSUPPORTED while
+ * the stream is being captured. */
+muster_status mu_gpu_read(mu_gpu *gpu, void *stream, const void *data, void *copy, size_t bytes);
+/* Loads the driver if need be; -1 if that fails. */
+int mu_gpu_ordinal(mu_gpu *gpu);
+/* For muster_probe. */
+muster_status mu_gpu_probe_cuda(mu_text *text);
+muster_status mu_gpu_probe_nccl(const mu_settings *settings, mu_text *text);
+
+#endif
