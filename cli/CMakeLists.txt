@@ -1,7 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
-if(sources)
 add_executable(muster_cli ${sources})
 target_include_directories(muster_cli PRIVATE .)
 target_link_libraries(muster_cli PRIVATE muster m)
 set_target_properties(muster_cli PROPERTIES OUTPUT_NAME muster)
-endif()
