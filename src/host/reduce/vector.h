@@ -5,9 +5,12 @@
 
 #include "host/reduce/kernels.h"
 
-#define INLINE static inline TARGET __attribute__((always_inline))
+/* Checks on each pointer in these loops would double the time to compile a sanitized build. The
+ * address sanitizer still sees every access. */
+#define PLAIN_POINTERS no_sanitize("null", "alignment", "pointer-overflow", "object-size")
+#define INLINE static inline TARGET __attribute__((always_inline, PLAIN_POINTERS))
 /* For functions that are passed to a loop, whose inlining at -O0 and -Og cannot be demanded. */
-#define PASSED static inline TARGET
+#define PASSED static inline TARGET __attribute__((PLAIN_POINTERS))
 
 typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t u8v __attribute__((vector_size(VECTOR_BYTES)));
