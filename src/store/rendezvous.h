@@ -6,6 +6,7 @@
 
 #include "base/settings.h"
 #include "base/socket.h"
+#include "store/patience.h"
 
 typedef struct mu_rendezvous mu_rendezvous;
 
@@ -14,11 +15,6 @@ typedef struct mu_place {
     int size;
     int local_rank;
 } mu_place;
-
-typedef struct mu_patience {
-    int64_t deadline;
-    int cancel_fd;
-} mu_patience;
 
 /* Validates the options and the launcher's variables, and never blocks. Groups of one name that a
  * process creates pair up with their peers' in this order. A joiner gets only its local rank. */

@@ -1,0 +1,65 @@
+#include "store/framing.h"
+
+/* Arguments are records of a key and its values, then perhaps an integer. */
+typedef struct shape {
+    uint8_t record_strings;
+    bool is_list; /* a count of records comes first; otherwise there is one */
+    uint8_t integer_bytes;
+} shape;
+
+static const shape shapes[MU_STORE_OPCODES] = {
+    [MU_STORE_VALIDATE] = {0, false, 4},    [MU_STORE_SET] = {2, false, 0},
+    [MU_STORE_COMPARE_SET] = {3, false, 0}, [MU_STORE_GET] = {1, false, 0},
+    [MU_STORE_ADD] = {1, false, 8},         [MU_STORE_CHECK] = {1, true, 0},
+    [MU_STORE_WAIT] = {1, true, 0},         [MU_STORE_NUM_KEYS] = {0, false, 0},
+    [MU_STORE_DELETE] = {1, false, 0},      [MU_STORE_APPEND] = {2, false, 0},
+    [MU_STORE_MULTI_GET] = {1, true, 0},    [MU_STORE_MULTI_SET] = {2, true, 0},
+    [MU_STORE_CANCEL_WAIT] = {0, false, 0}, [MU_STORE_PING] = {0, false, 4},
+    [MU_STORE_QUEUE_PUSH] = {2, false, 0},  [MU_STORE_QUEUE_POP] = {1, false, 0},
+    [MU_STORE_QUEUE_LEN] = {1, false, 0},   [MU_STORE_LIST_KEYS] = {0, false, 0},
+    [MU_STORE_BARRIER] = {1, false, 8},
+};
+
+static bool peek_u64(mu_bytes input, size_t offset, uint64_t *number) {
+    if (input.length < offset + sizeof *number)
+        return false;
+    memcpy(number, input.data + offset, sizeof *number);
+    return true;
+}
+
+static mu_framing scan_strings(mu_frame *frame, const shape *form, mu_bytes input) {
+    for (; frame->strings_seen < frame->string_count; frame->strings_seen++) {
+        bool is_key = frame->strings_seen % form->record_strings == 0;
+        uint64_t length = 0;
+        if (!peek_u64(input, frame->length, &length))
+            return MU_FRAME_PARTIAL;
+        if (length > (is_key ? MU_STORE_LONGEST_KEY : MU_STORE_LONGEST_VALUE))
+            return MU_FRAME_BAD;
+        frame->length += sizeof length + length;
+        if (frame->length > MU_STORE_LONGEST_REQUEST)
+            return MU_FRAME_BAD;
+    }
+    if (input.length < frame->length + form->integer_bytes)
+        return MU_FRAME_PARTIAL;
+    frame->length += form->integer_bytes;
+    return MU_FRAME_WHOLE;
+}
+
+mu_framing mu_frame_scan(mu_frame *frame, mu_bytes input) {
+    if (input.length == 0)
+        return MU_FRAME_PARTIAL;
+    uint8_t opcode = (uint8_t)input.data[0];
+    if (opcode >= MU_STORE_OPCODES)
+        return MU_FRAME_BAD;
+    const shape *form = &shapes[opcode];
+    if (frame->length == 0) {
+        uint64_t records = 1;
+        if (form->is_list && !peek_u64(input, sizeof opcode, &records))
+            return MU_FRAME_PARTIAL;
+        if (records > MU_STORE_LONGEST_LIST)
+            return MU_FRAME_BAD;
+        frame->length = sizeof opcode + (form->is_list ? sizeof records : 0);
+        frame->string_count = records * form->record_strings;
+    }
+    return scan_strings(frame, form, input);
+}

@@ -1,0 +1,154 @@
+/* The queue of processes that want to join a group. An application is a card until the group takes
+ * it or the joiner withdraws it; a compare-and-set decides which came first. */
+#include "base/clock.h"
+#include "store/meeting.h"
+#include "store/saved_error.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* A ticket that stays without its application for this long is a dead joiner's. */
+#define APPLYING_TIME MU_SECOND
+#define WITHDRAWING_TIME (250 * MU_MS)
+
+static const mu_bytes taken_mark = {"T", 1};
+static const mu_bytes void_mark = {"V", 1};
+
+typedef struct application {
+    mu_rendezvous *rendezvous;
+    mu_bytes card;
+    int64_t ticket;
+    mu_buffer reply;
+} application;
+
+static mu_key key_of(const mu_rendezvous *rendezvous, const char *kind, int64_t ticket) {
+    return mu_key_of(rendezvous, "join/%s/%" PRId64, kind, ticket);
+}
+
+static muster_status count(mu_rendezvous *rendezvous, const char *what, int64_t amount,
+                           int64_t *total) {
+    return mu_meeting_add(rendezvous, mu_key_of(rendezvous, "join/%s", what), amount, total);
+}
+
+static muster_status replace(application *state, mu_bytes expected, mu_bytes desired) {
+    return mu_meeting_swap(state->rendezvous, key_of(state->rendezvous, "card", state->ticket),
+                           expected, desired, &state->reply);
+}
+
+static bool holds(const application *state, mu_bytes value) {
+    return mu_bytes_equal(mu_bytes_in(&state->reply), value);
+}
+
+/* The store's host may die, and the group's leader then hosts a new one with an empty queue. */
+static muster_status persist(application *state, mu_patience patience,
+                             muster_status (*attempt)(application *)) {
+    mu_rendezvous *rendezvous = state->rendezvous;
+    for (int64_t since = mu_now();;) {
+        MU_TRY(mu_meeting_connect(rendezvous, patience));
+        muster_status status = attempt(state);
+        if (!rendezvous->client->is_lost || !rendezvous->is_hosted_by_a_rank)
+            return status;
+        MU_TRY(mu_patience_pause(patience, since));
+    }
+}
+
+/* ---- The joiner ---- */
+
+static muster_status submit_and_wait(application *state) {
+    mu_rendezvous *rendezvous = state->rendezvous;
+    do {
+        MU_TRY(count(rendezvous, "applied", 1, &state->ticket));
+        MU_TRY(replace(state, (mu_bytes){0}, state->card));
+    } while (!holds(state, state->card));
+    return mu_meeting_fetch(rendezvous, key_of(rendezvous, "answer", state->ticket),
+                            rendezvous->client->patience.deadline, &state->reply);
+}
+
+static void tidy_up(application *state, bool was_answered) {
+    mu_rendezvous *rendezvous = state->rendezvous;
+    if (state->ticket == 0 || !rendezvous->client || rendezvous->client->is_broken)
+        return;
+    mu_saved_error saved = mu_error_save();
+    rendezvous->client->patience = mu_patience_for(WITHDRAWING_TIME);
+    if (was_answered)
+        mu_meeting_remove(rendezvous, key_of(rendezvous, "answer", state->ticket));
+    else
+        replace(state, state->card, void_mark);
+    mu_error_set("%s", saved.text);
+}
+
+muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, size_t card_size,
+                                  mu_patience patience, void **answer, size_t *answer_size) {
+    application state = {.rendezvous = rendezvous, .card = {card, card_size}};
+    muster_status status = persist(&state, patience, submit_and_wait);
+    tidy_up(&state, status == MUSTER_OK);
+    if (status == MUSTER_OK) {
+        *answer = state.reply.data;
+        *answer_size = state.reply.length;
+        return MUSTER_OK;
+    }
+    mu_buffer_free(&state.reply);
+    if (status != MUSTER_PENDING)
+        return status;
+    return mu_error(MUSTER_ERR_TIMEOUT, "timed out: no group of this name grew at the store at %s",
+                    rendezvous->site.endpoint.label);
+}
+
+/* ---- The group's leader ---- */
+
+/* Leaves in the reply the ticket's card, or the mark that stands in its place. */
+static muster_status await_card(application *state) {
+    mu_rendezvous *rendezvous = state->rendezvous;
+    mu_patience patience = rendezvous->client->patience;
+    for (;;) {
+        int64_t applied = 0;
+        MU_TRY(count(rendezvous, "applied", 0, &applied));
+        muster_status status =
+            mu_meeting_fetch(rendezvous, key_of(rendezvous, "card", state->ticket),
+                             mu_patience_within(patience, APPLYING_TIME).deadline, &state->reply);
+        if (status != MUSTER_PENDING || mu_now() >= patience.deadline)
+            return status;
+        if (applied >= state->ticket)
+            return replace(state, (mu_bytes){0}, void_mark);
+    }
+}
+
+static muster_status take_next(application *state) {
+    mu_rendezvous *rendezvous = state->rendezvous;
+    for (bool is_taken = false; !is_taken;) {
+        MU_TRY(count(rendezvous, "served", 0, &state->ticket));
+        state->ticket++;
+        MU_TRY(await_card(state));
+        if (state->reply.length == state->card.length) {
+            memcpy((char *)state->card.data, state->reply.data, state->card.length);
+            MU_TRY(replace(state, state->card, taken_mark));
+            is_taken = holds(state, taken_mark);
+        }
+        MU_TRY(count(rendezvous, "served", 1, &(int64_t){0}));
+    }
+    return MUSTER_OK;
+}
+
+muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_patience patience,
+                                             void *card, size_t card_size, int64_t *ticket) {
+    application state = {.rendezvous = rendezvous, .card = {card, card_size}};
+    muster_status status = persist(&state, patience, take_next);
+    mu_buffer_free(&state.reply);
+    *ticket = state.ticket;
+    if (status != MUSTER_PENDING)
+        return status;
+    return mu_error(MUSTER_ERR_TIMEOUT, "timed out: no process asked to join at the store at %s",
+                    rendezvous->site.endpoint.label);
+}
+
+muster_status mu_rendezvous_answer(mu_rendezvous *rendezvous, int64_t ticket, const void *answer,
+                                   size_t answer_size, mu_patience patience) {
+    if (answer_size > MU_STORE_LONGEST_VALUE)
+        return mu_error(MUSTER_ERR_UNSUPPORTED, "the group is too large to describe to a joiner");
+    if (!rendezvous->client || rendezvous->client->is_broken)
+        return mu_error(MUSTER_ERR_RENDEZVOUS, "lost the store at %s, and the joiners with it",
+                        rendezvous->site.endpoint.label);
+    rendezvous->client->patience = patience;
+    return mu_meeting_set(rendezvous, key_of(rendezvous, "answer", ticket),
+                          (mu_bytes){answer, answer_size});
+}
