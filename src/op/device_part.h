@@ -2,10 +2,10 @@
 #ifndef MU_OP_DEVICE_PART_H
 #define MU_OP_DEVICE_PART_H
 
-#include "base/list.h"
-
 typedef struct mu_device_part {
-    mu_list link;
+    /* NULL again once the task is back in its pool. A coalesced list has one, in the parent; a
+     * batch has one in each child. */
+    struct mu_task *task;
 } mu_device_part;
 
 #endif

@@ -1,0 +1,194 @@
+/* What the files of the GPU backend share.
+ *
+ * A lane is a communicator with a side stream, a queue and a thread. A group has one for its
+ * collectives, one for each direction of each pair in use, and one for transfers to oneself. A task
+ * is one launch on a lane.
+ *
+ * Lists and flags are under the ledger's lock, which is never held across a CUDA or NCCL call. */
+#ifndef MU_GPU_BACKEND_H
+#define MU_GPU_BACKEND_H
+
+#include "base/clock.h"
+#include "gpu/calls.h"
+#include "gpu/gpu.h"
+
+#define MU_ROUTE_COUNT 1024
+/* How often NCCL is asked about running work, and graph replays are looked at. */
+#define MU_WATCH_NS (10 * MU_MS)
+
+typedef struct mu_lane mu_lane;
+typedef struct mu_graph mu_graph;
+typedef struct mu_task mu_task;
+
+struct mu_task {
+    mu_list link;   /* in the lane's queue, then in flight or in a graph, then spare */
+    int references; /* a list's, the poster's, and one for each thread that is using `done` */
+    mu_lane *lane;
+    mu_op *op;       /* NULL for a split */
+    mu_event *ready; /* the point in the caller's stream */
+    mu_event *done;
+    _Atomic uint32_t *replay_word; /* pinned; kept, like the events, from one use to the next */
+    struct {
+        mu_graph *graph; /* NULL unless it is captured */
+        uint64_t route;
+        bool handed_over; /* `ready` is recorded, and the lane's thread is to submit it */
+        bool direct;      /* on the caller's stream */
+        int64_t since_ns; /* when it, or its replay, was first seen to be unfinished */
+        mu_gpu *child;    /* these three are a split's */
+        int color;
+        int key;
+    } use;
+};
+
+/* What one CUDA graph has captured from one lane. */
+struct mu_graph {
+    mu_list link;
+    uint64_t capture_id;
+    mu_stream *stream; /* stands in for the side stream, which must stay out of the capture */
+    mu_list tasks;
+    _Atomic bool destroyed;
+};
+
+typedef enum mu_lane_kind {
+    MU_LANE_COLLECTIVE,
+    MU_LANE_SELF,
+    MU_LANE_SEND,
+    MU_LANE_RECV
+} mu_lane_kind;
+
+struct mu_lane {
+    mu_list link;
+    mu_gpu *gpu;
+    mu_lane_kind kind;
+    int peer;
+    enum { MU_LANE_NEW, MU_LANE_READY, MU_LANE_BROKEN } _Atomic state;
+    bool busy; /* a thread is inside `comm` */
+    mu_list queue;
+    mu_list flying;
+    int flying_count;
+    mu_list graphs;
+    int admitting; /* threads that may be about to add a graph */
+    mu_list spare;
+    int unmatched_sends; /* to oneself; below 0 for receives */
+    uint64_t *routes;    /* of collectives that are connected */
+    int64_t checked_ns;
+
+    mu_comm comm;
+    mu_stream *stream;
+    void *barrier_word;
+    bool has_id; /* a pair's, which its sender makes */
+    mu_nccl_id id;
+    struct mu_word_page *word_pages;
+
+    mu_bell bell;
+    mu_thread thread;
+    mu_thread rescuer;
+    enum { MU_LANE_RUNNING, MU_LANE_FREEING, MU_LANE_ENDED } _Atomic end;
+};
+
+struct mu_gpu {
+    mu_ledger *ledger;
+    mu_health *health;
+    mu_gpu_config config;
+    _Atomic bool stopping; /* the group has failed or is closing */
+    _Atomic bool polling;
+    _Atomic bool has_captured;
+    mu_list lanes; /* only grows */
+    _Atomic(mu_lane *) collective_lane;
+    _Atomic(mu_lane *) self_lane;
+    _Atomic(mu_lane *) *pair_lanes; /* two for each peer */
+    mu_list registrations;
+    _Atomic int splits_pending;
+
+    mu_lock loading_cuda; /* these two are held for long, and so never with the ledger's */
+    mu_lock loading_nccl;
+    bool has_device;
+    _Atomic bool has_context;
+    _Atomic bool has_nccl;
+    mu_cuda cuda;
+    mu_nccl nccl;
+
+    /* What the collective lane's communicator is made from: the parent's split, or else ids. */
+    bool agreed;
+    enum { MU_NO_SPLIT, MU_SPLIT_PENDING, MU_SPLIT_OVER } _Atomic split;
+    mu_nccl_comm *inherited;
+    mu_nccl_id *ids;
+    int id_count;
+};
+
+/* ---- gpu.c: each does its work once, from whichever thread needs it first ---- */
+
+muster_status mu_gpu_need_context(mu_gpu *gpu);
+muster_status mu_gpu_need_nccl(mu_gpu *gpu);
+
+/* ---- form.c: on the lane's thread, without the lock ---- */
+
+/* Large groups get one bootstrap root for this many ranks. Tests lower it. */
+extern int mu_ranks_per_root;
+
+muster_status mu_lane_set_up(mu_lane *lane);
+muster_status mu_lane_split(mu_lane *lane, mu_task *task);
+/* Ends a split's wait, with the child's communicator or with NULL. */
+void mu_split_deliver(mu_task *task, mu_nccl_comm *comm);
+
+/* ---- lane.c ---- */
+
+/* Without the lock; makes it if need be. */
+muster_status mu_lane_get(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane);
+/* With the lock, which it drops meanwhile, and only on the lane's threads. */
+void mu_lane_sleep(mu_lane *lane, int64_t deadline);
+/* With the lock: clears `busy`. */
+void mu_lane_leave(mu_lane *lane);
+/* Without the lock: this thread's last error ends the lane and, shortly, the group. */
+void mu_lane_break(mu_lane *lane, muster_status status);
+/* With the lock, which it drops meanwhile: asks NCCL for errors, if that is due and safe. */
+void mu_lane_check(mu_lane *lane, int64_t now);
+void mu_lane_free(mu_lane *lane);
+
+static inline bool mu_lane_uses_nccl(const mu_lane *lane) {
+    return lane->kind != MU_LANE_SELF && lane->gpu->ledger->size > 1;
+}
+
+/* ---- teardown.c ---- */
+
+/* With the lock, once the group has failed: frees whoever is stuck inside the lane. */
+void mu_lane_start_rescue(mu_lane *lane);
+/* The last act of the lane's thread, without the lock. */
+void mu_lane_tear_down(mu_lane *lane);
+
+/* ---- task.c ---- */
+
+/* Without the lock. The task has the poster's reference. `op` is NULL for a split. */
+muster_status mu_task_take(mu_lane *lane, mu_op *op, mu_task **task);
+/* Without the lock, in the context: marks the point in the caller's stream. */
+muster_status mu_task_mark_ready(mu_task *task);
+/* Without the lock, in the context, by the thread that set `busy`; clears it. `partner` is the
+ * send for a receive from oneself, else NULL. */
+void mu_task_submit(mu_task *task, mu_task *partner);
+/* The rest are called with the lock. */
+void mu_task_drop(mu_task *task);
+void mu_task_finish(mu_task *task);
+void mu_tasks_drop_all(mu_list *tasks);
+
+/* ---- poll.c ---- */
+
+bool mu_gpu_poll(void *self);
+
+/* ---- graph.c ---- */
+
+/* Without the lock, in the context: makes the task part of the capture. */
+muster_status mu_graph_admit(mu_task *task, const mu_capture *capture);
+/* Around a captured task's kernel, so that the host can see a replay begin and end. */
+muster_status mu_graph_mark_replay(const mu_task *task, mu_stream *stream, bool running);
+/* With the lock, which it drops meanwhile, on the lane's thread: forgets destroyed graphs, and
+ * fails the group if a replay has passed its deadline. */
+void mu_graphs_watch(mu_lane *lane);
+/* Without the lock, once no graph is left. */
+void mu_graphs_free_words(mu_lane *lane);
+
+/* ---- memory.c ---- */
+
+/* Without the lock, at the collective lane's end. Aborting needs no deregistration. */
+void mu_registrations_clear(mu_gpu *gpu, bool deregister);
+
+#endif

@@ -1,0 +1,185 @@
+#include "gpu/comm.h"
+
+#include "base/clock.h"
+
+#include <limits.h>
+#include <sched.h>
+
+/* A warm submission is pending for tens of microseconds; anything longer waits for a peer. */
+#define YIELDING_NS (300 * MU_US)
+#define LONGEST_NAP_NS MU_MS
+#define DEFAULT_MAX_CTAS 32
+
+static void pause_polling(int64_t started, int64_t now) {
+    if (now - started < YIELDING_NS)
+        sched_yield();
+    else
+        mu_sleep_until(now + MU_MIN((now - started) / 8, LONGEST_NAP_NS));
+}
+
+/* Waits until the last call on `handle` has taken effect. `give_up` may be NULL. */
+static muster_status settle(const mu_nccl *nccl, mu_nccl_comm *handle, const char *call,
+                            const _Atomic bool *give_up, int64_t deadline) {
+    int state = MU_NCCL_SUCCESS;
+    for (int64_t started = 0;;) {
+        MU_TRY(MU_NCCL(nccl, ncclCommGetAsyncError, handle, &state));
+        if (state != MU_NCCL_IN_PROGRESS)
+            return mu_nccl_check(nccl, call, state);
+        int64_t now = mu_now();
+        if ((give_up && *give_up) || now >= deadline)
+            return mu_error(MUSTER_ERR_TIMEOUT, "%s did not finish", call);
+        started = started ? started : now;
+        pause_polling(started, now);
+    }
+}
+
+/* Some versions join a finished job's thread only at the next call on its communicator, and until
+ * then it may still write to state that a call on another one needs. */
+static muster_status join_job(const mu_nccl *nccl, mu_nccl_comm *handle) {
+    int size = 0;
+    if (!nccl->quirks->thread_local_jobs)
+        return MUSTER_OK;
+    return MU_NCCL(nccl, ncclCommCount, handle, &size);
+}
+
+static muster_status await_job(mu_comm *comm, mu_nccl_comm *handle, const char *call,
+                               int64_t deadline) {
+    MU_TRY(settle(comm->nccl, handle, call, comm->give_up, deadline));
+    return join_job(comm->nccl, handle);
+}
+
+static mu_nccl_config make_config(const mu_comm *comm, bool blocking) {
+    mu_nccl_config config = {.size = sizeof config,
+                             .magic = MU_NCCL_CONFIG_MAGIC,
+                             .version = MU_NCCL_VERSION(2, 18, 0),
+                             .blocking = blocking,
+                             .cga_cluster_size = INT_MIN,
+                             .min_ctas = INT_MIN,
+                             .max_ctas = INT_MIN,
+                             .split_share = INT_MIN,
+                             .traffic_class = INT_MIN};
+    /* NCCL takes both bounds or neither. */
+    if (comm->min_ctas > 0 || comm->max_ctas > 0) {
+        config.min_ctas = MU_MAX(comm->min_ctas, 1);
+        config.max_ctas =
+            comm->max_ctas > 0 ? comm->max_ctas : MU_MAX(comm->min_ctas, DEFAULT_MAX_CTAS);
+    }
+    return config;
+}
+
+/* The call returns success while it is pending, and it is the parent that tells when it is over. */
+static muster_status split(mu_comm *comm, int color, int key, bool blocking, int64_t deadline,
+                           mu_nccl_comm **child) {
+    mu_nccl_config config = make_config(comm, blocking);
+    MU_TRY(MU_NCCL(comm->nccl, ncclCommSplit, comm->root, color, key, &comm->offspring, &config));
+    MU_TRY(await_job(comm, comm->root, "ncclCommSplit", deadline));
+    *child = comm->offspring;
+    comm->offspring = NULL;
+    return MUSTER_OK;
+}
+
+muster_status mu_comm_split(mu_comm *comm, int color, int key, int64_t deadline,
+                            mu_nccl_comm **child) {
+    return split(comm, color, key, false, deadline, child);
+}
+
+muster_status mu_comm_adopt(mu_comm *comm, mu_nccl_comm *root) {
+    mu_nccl_comm *working = root;
+    comm->root = root;
+    MU_TRY(await_job(comm, root, "making an NCCL communicator", MU_NEVER));
+    /* Equal keys keep the order of ranks. */
+    if (comm->nccl->blocking)
+        MU_TRY(split(comm, 0, 0, true, MU_NEVER, &working));
+    comm->working = working;
+    return MUSTER_OK;
+}
+
+muster_status mu_comm_init(mu_comm *comm, int size, int rank, mu_nccl_id *ids, int id_count) {
+    const mu_nccl *nccl = comm->nccl;
+    mu_nccl_config config = make_config(comm, false);
+    if (id_count > 1)
+        MU_TRY(MU_NCCL(nccl, ncclCommInitRankScalable, &comm->root, size, rank, id_count, ids,
+                       &config));
+    else
+        MU_TRY(MU_NCCL(nccl, ncclCommInitRankConfig, &comm->root, size, *ids, rank, &config));
+    return mu_comm_adopt(comm, comm->root);
+}
+
+/* Up to 2.23, a lone ncclSend or ncclRecv returns success before its kernel is on the stream. The
+ * group and the poll are therefore unconditional: no return value is trusted to make them needless.
+ * The operation's deadline ends the poll by failing the group. */
+muster_status mu_comm_submit(mu_comm *comm, mu_issuer *issue, const void *arg) {
+    const mu_nccl *nccl = comm->nccl;
+    mu_nccl_comm *working = comm->working;
+    if (!working)
+        return mu_error(MUSTER_ERR_DEVICE, "the NCCL communicator was aborted");
+    MU_TRY(mu_nccl_check(nccl, "ncclGroupStart", nccl->ncclGroupStart()));
+    muster_status issued = issue(arg, working);
+    int ended = nccl->ncclGroupEnd();
+    MU_TRY(issued);
+    MU_TRY(mu_nccl_check(nccl, "ncclGroupEnd", ended));
+    return await_job(comm, working, "an NCCL launch", MU_NEVER);
+}
+
+muster_status mu_comm_check(mu_comm *comm) {
+    int state = MU_NCCL_SUCCESS;
+    if (!comm->working)
+        return MUSTER_OK;
+    MU_TRY(MU_NCCL(comm->nccl, ncclCommGetAsyncError, comm->working, &state));
+    return mu_nccl_check(comm->nccl, "a running NCCL operation", state);
+}
+
+void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
+    const mu_nccl *nccl = comm->nccl;
+    mu_nccl_comm *working = comm->working;
+    if (!working)
+        return;
+    if (nccl->blocking && nccl->quirks->revoke) {
+        nccl->ncclCommRevoke(working, 0);
+    } else if (nccl->quirks->grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS) {
+        nccl->ncclCommAbort(working);
+        await_exit(arg);
+        nccl->ncclGroupEnd();
+        comm->working = NULL;
+        if (comm->root == working)
+            comm->root = NULL;
+    }
+}
+
+static muster_status finish_one(const mu_nccl *nccl, mu_nccl_comm *handle, int64_t deadline) {
+    MU_TRY(MU_NCCL(nccl, ncclCommFinalize, handle));
+    MU_TRY(settle(nccl, handle, "ncclCommFinalize", NULL, deadline));
+    MU_TRY(join_job(nccl, handle));
+    /* Whether a failed Destroy has freed the handle is unknown, so it is never used again. */
+    nccl->ncclCommDestroy(handle);
+    return MUSTER_OK;
+}
+
+muster_status mu_comm_finish(mu_comm *comm, int64_t deadline) {
+    if (comm->working && comm->working != comm->root)
+        MU_TRY(finish_one(comm->nccl, comm->working, deadline));
+    comm->working = NULL;
+    if (comm->root)
+        MU_TRY(finish_one(comm->nccl, comm->root, deadline));
+    comm->root = NULL;
+    return MUSTER_OK;
+}
+
+void mu_comm_abort(mu_comm *comm) {
+    const mu_nccl *nccl = comm->nccl;
+    if (!comm->root && !comm->offspring)
+        return;
+    /* In a group the two are freed side by side, and freeing takes half a second. */
+    bool two = comm->working && comm->working != comm->root;
+    bool grouped = two && nccl->quirks->grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS;
+    if (two)
+        nccl->ncclCommAbort(comm->working);
+    if (comm->root)
+        nccl->ncclCommAbort(comm->root);
+    if (grouped)
+        nccl->ncclGroupEnd();
+    /* Only now has the thread that writes this ended. */
+    if (comm->offspring)
+        nccl->ncclCommAbort(comm->offspring);
+    comm->working = comm->root = comm->offspring = NULL;
+}

@@ -1,0 +1,213 @@
+/* Making lanes, and the thread of each: it does whatever may have to wait for a peer. */
+#include "gpu/backend.h"
+
+#include <stdlib.h>
+
+void mu_lane_sleep(mu_lane *lane, int64_t deadline) {
+    uint32_t ticket = mu_bell_arm(&lane->bell);
+    mu_ledger_unlock(lane->gpu->ledger);
+    mu_bell_sleep(&lane->bell, ticket, deadline);
+    mu_ledger_lock(lane->gpu->ledger);
+}
+
+void mu_lane_leave(mu_lane *lane) {
+    lane->busy = false;
+    if (!mu_list_empty(&lane->queue) || lane->gpu->stopping)
+        mu_bell_ring_fenced(&lane->bell);
+}
+
+/* NCCL's errors are often only the symptom of a peer's death, which makes the better message. */
+void mu_lane_break(mu_lane *lane, muster_status status) {
+    mu_ledger *ledger = lane->gpu->ledger;
+    lane->state = MU_LANE_BROKEN;
+    if (!lane->gpu->stopping)
+        mu_ledger_suspect(ledger, status, "on rank %d, %s", ledger->rank, muster_last_error());
+}
+
+void mu_lane_check(mu_lane *lane, int64_t now) {
+    if (lane->busy || lane->state != MU_LANE_READY || lane->gpu->stopping ||
+        now - lane->checked_ns < MU_WATCH_NS)
+        return;
+    lane->checked_ns = now;
+    lane->busy = true;
+    mu_ledger_unlock(lane->gpu->ledger);
+    muster_status status = mu_comm_check(&lane->comm);
+    if (status != MUSTER_OK)
+        mu_lane_break(lane, status);
+    mu_ledger_lock(lane->gpu->ledger);
+    mu_lane_leave(lane);
+}
+
+static mu_task *first_of_kind(mu_lane *lane, mu_kind kind) {
+    MU_LIST_EACH(node, &lane->queue) {
+        mu_task *task = MU_CONTAINER(node, mu_task, link);
+        if (task->op->signature.kind == kind)
+            return task;
+    }
+    return NULL;
+}
+
+/* A task that is not handed over still belongs to its poster, who may submit it. */
+static mu_task *next_task(mu_lane *lane, mu_task **partner) {
+    if (lane->busy || lane->state != MU_LANE_READY || mu_list_empty(&lane->queue))
+        return NULL;
+    mu_task *task = MU_CONTAINER(lane->queue.next, mu_task, link);
+    if (lane->kind == MU_LANE_SELF) {
+        task = first_of_kind(lane, MU_RECV);
+        *partner = first_of_kind(lane, MU_SEND);
+        if (!*partner || !(*partner)->use.handed_over)
+            return NULL;
+    }
+    return task && task->use.handed_over ? task : NULL;
+}
+
+static void run_split(mu_lane *lane, mu_task *task) {
+    muster_status status = mu_lane_split(lane, task);
+    if (status != MUSTER_OK)
+        mu_lane_break(lane, status);
+    mu_ledger_lock(lane->gpu->ledger);
+    mu_list_remove(&task->link);
+    mu_task_drop(task);
+    mu_lane_leave(lane);
+    mu_ledger_unlock(lane->gpu->ledger);
+}
+
+static void serve(mu_lane *lane) {
+    mu_ledger *ledger = lane->gpu->ledger;
+    for (int64_t next_watch = 0; !lane->gpu->stopping;) {
+        mu_task *partner = NULL;
+        mu_task *task = next_task(lane, &partner);
+        bool has_graphs = !mu_list_empty(&lane->graphs);
+        if (has_graphs && mu_now() >= next_watch) {
+            mu_graphs_watch(lane);
+            next_watch = mu_now() + MU_WATCH_NS;
+        } else if (task) {
+            lane->busy = true;
+            mu_ledger_unlock(ledger);
+            task->op ? mu_task_submit(task, partner) : run_split(lane, task);
+            mu_ledger_lock(ledger);
+        } else {
+            mu_lane_sleep(lane, has_graphs ? next_watch : MU_NEVER);
+        }
+    }
+}
+
+static muster_status enter_and_set_up(mu_lane *lane, bool *pushed) {
+    mu_gpu *gpu = lane->gpu;
+    if (gpu->stopping)
+        return MUSTER_ERR_ABORTED;
+    MU_TRY(mu_gpu_need_context(gpu));
+    MU_TRY(mu_cuda_enter(&gpu->cuda, pushed));
+    mu_cuda_relax(&gpu->cuda);
+    return mu_lane_set_up(lane);
+}
+
+static void *run_lane(void *arg) {
+    mu_lane *lane = arg;
+    mu_gpu *gpu = lane->gpu;
+    mu_ledger *ledger = gpu->ledger;
+    bool pushed = false;
+    mu_ledger_lock(ledger);
+    while (!gpu->agreed && !gpu->stopping)
+        mu_lane_sleep(lane, MU_NEVER);
+    lane->busy = true;
+    mu_ledger_unlock(ledger);
+
+    muster_status status = enter_and_set_up(lane, &pushed);
+    if (status != MUSTER_OK)
+        mu_lane_break(lane, status);
+
+    mu_ledger_lock(ledger);
+    if (status == MUSTER_OK)
+        lane->state = MU_LANE_READY;
+    mu_lane_leave(lane);
+    mu_ledger_wake(ledger);
+    serve(lane);
+    mu_ledger_unlock(ledger);
+
+    mu_lane_tear_down(lane);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    lane->end = MU_LANE_ENDED;
+    mu_ledger_release(ledger);
+    return NULL;
+}
+
+static _Atomic(mu_lane *) *slot_of(mu_gpu *gpu, mu_lane_kind kind, int peer) {
+    if (kind == MU_LANE_COLLECTIVE)
+        return &gpu->collective_lane;
+    if (kind == MU_LANE_SELF)
+        return &gpu->self_lane;
+    return &gpu->pair_lanes[2 * (size_t)peer + (kind == MU_LANE_RECV)];
+}
+
+static mu_lane *find_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
+    return *slot_of(gpu, kind, peer);
+}
+
+static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
+    size_t routes = kind == MU_LANE_COLLECTIVE && gpu->ledger->size > 1 ? MU_ROUTE_COUNT : 0;
+    mu_lane *lane = calloc(1, sizeof *lane + routes * sizeof *lane->routes);
+    if (!lane)
+        return NULL;
+    lane->gpu = gpu;
+    lane->kind = kind;
+    lane->peer = peer;
+    lane->routes = routes ? (uint64_t *)(lane + 1) : NULL;
+    lane->comm.nccl = &gpu->nccl;
+    lane->comm.give_up = &gpu->stopping;
+    lane->comm.min_ctas = gpu->config.min_ctas;
+    lane->comm.max_ctas = gpu->config.max_ctas;
+    mu_list_init(&lane->queue);
+    mu_list_init(&lane->flying);
+    mu_list_init(&lane->graphs);
+    mu_list_init(&lane->spare);
+    return lane;
+}
+
+/* The thread's first act is to take the lock, which is held here. */
+static muster_status start_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
+    if (mu_ledger_failure(gpu->ledger) != MUSTER_OK)
+        return mu_ledger_report(gpu->ledger, NULL);
+    if (gpu->stopping)
+        return mu_error(MUSTER_ERR_ABORTED, "group %s is closing", gpu->ledger->label);
+    mu_lane *lane = allocate_lane(gpu, kind, peer);
+    if (!lane)
+        return mu_out_of_memory();
+    muster_status status = mu_thread_start(&lane->thread, "muster-lane", run_lane, lane);
+    if (status != MUSTER_OK) {
+        free(lane);
+        return status;
+    }
+    mu_list_append(&gpu->lanes, &lane->link);
+    *slot_of(gpu, kind, peer) = lane;
+    return MUSTER_OK;
+}
+
+muster_status mu_lane_get(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane) {
+    *lane = find_lane(gpu, kind, peer);
+    if (MU_LIKELY(*lane))
+        return MUSTER_OK;
+    mu_ledger_retain(gpu->ledger);
+    mu_ledger_lock(gpu->ledger);
+    bool absent = !find_lane(gpu, kind, peer);
+    muster_status status = absent ? start_lane(gpu, kind, peer) : MUSTER_OK;
+    *lane = find_lane(gpu, kind, peer);
+    mu_ledger_unlock(gpu->ledger);
+    if (!absent || status != MUSTER_OK)
+        mu_ledger_release(gpu->ledger);
+    return status;
+}
+
+void mu_lane_free(mu_lane *lane) {
+    const mu_cuda *cuda = &lane->gpu->cuda;
+    mu_thread_detach(&lane->thread);
+    MU_LIST_EACH(node, &lane->spare) {
+        mu_task *task = MU_CONTAINER(node, mu_task, link);
+        if (task->ready)
+            cuda->cuEventDestroy_v2(task->ready);
+        if (task->done)
+            cuda->cuEventDestroy_v2(task->done);
+        free(task);
+    }
+    free(lane);
+}

@@ -1,0 +1,88 @@
+#include "gpu/nccl.h"
+
+#include "gpu/library.h"
+
+#define REQUIRED(name, parameters) {#name, offsetof(mu_nccl, name), false},
+#define OPTIONAL(name, parameters) {#name, offsetof(mu_nccl, name), true},
+
+/* clang-format off */
+static const mu_symbol symbols[] = {
+    MU_NCCL_CALLS(REQUIRED)
+    MU_NCCL_NEWER_CALLS(OPTIONAL)
+    REQUIRED(ncclGetErrorString, ())
+    REQUIRED(ncclGetLastError, ())
+};
+
+static const mu_quirks versions[] = {
+    /*                          thread    thread-     registers grouped scalable fp8    revoke
+     * since                    per call  local jobs            abort   init */
+    {MU_NCCL_VERSION(2, 18, 0), false,    true,       false,    false,  false,   false, false},
+    {MU_NCCL_VERSION(2, 19, 0), false,    true,       true,     false,  false,   false, false},
+    {MU_NCCL_VERSION(2, 22, 0), false,    true,       true,     true,   false,   false, false},
+    {MU_NCCL_VERSION(2, 23, 0), true,     true,       true,     true,   true,    false, false},
+    {MU_NCCL_VERSION(2, 24, 0), true,     true,       true,     true,   true,    true,  false},
+    {MU_NCCL_VERSION(2, 27, 0), true,     false,      true,     true,   true,    true,  false},
+    {MU_NCCL_VERSION(2, 28, 7), true,     false,      true,     true,   true,    true,  true},
+};
+/* clang-format on */
+
+static const mu_library library = {
+    .title = "NCCL",
+    .cure = "install NCCL 2.18 or later, or set MUSTER_NCCL_LIBRARY to the path of its "
+            "libnccl.so.2",
+    .symbols = symbols,
+    .symbol_count = MU_LENGTH(symbols),
+};
+
+void mu_nccl_set_error(const mu_nccl *nccl, const char *call, int result) {
+    const char *detail = nccl->ncclGetLastError(NULL);
+    char storage[400];
+    mu_text text = MU_TEXT(storage);
+    if (detail && *detail) {
+        mu_text_add(&text, "; NCCL's last warning: ");
+        mu_text_add_quoted(&text, detail);
+    }
+    mu_error_set("%s failed: %s%s", call, nccl->ncclGetErrorString(result), storage);
+}
+
+void mu_text_add_nccl_version(mu_text *text, int version) {
+    mu_text_add(text, "NCCL %d.%d.%d", version / 10000, version / 100 % 100, version % 100);
+}
+
+static bool has_what_its_version_promises(const mu_nccl *nccl) {
+    const mu_quirks *quirks = nccl->quirks;
+    return quirks && (!quirks->registers || (nccl->ncclCommRegister && nccl->ncclCommDeregister)) &&
+           (!quirks->scalable_init || nccl->ncclCommInitRankScalable) &&
+           (!quirks->revoke || nccl->ncclCommRevoke);
+}
+
+static muster_status look_up_version(mu_nccl *nccl) {
+    MU_TRY(MU_NCCL(nccl, ncclGetVersion, &nccl->version));
+    for (size_t row = 0; row < MU_LENGTH(versions) && versions[row].since <= nccl->version; row++)
+        nccl->quirks = &versions[row];
+    if (has_what_its_version_promises(nccl))
+        return MUSTER_OK;
+    char storage[32];
+    mu_text name = MU_TEXT(storage);
+    mu_text_add_nccl_version(&name, nccl->version);
+    return mu_error(MUSTER_ERR_DEVICE, "%s is too old or incomplete; %s", storage, library.cure);
+}
+
+muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings) {
+    const char *const named[] = {settings->nccl_library, NULL};
+    /* By this name the loader gives the copy that the process has already, wherever that lies. */
+    const char *const usual[] = {"libnccl.so.2", "libnccl.so", NULL};
+    *nccl = (mu_nccl){0};
+    MU_TRY(mu_library_open(&library, *settings->nccl_library ? named : usual, nccl));
+    MU_TRY(look_up_version(nccl));
+    if (settings->nccl_mode == MU_NCCL_AUTO)
+        nccl->blocking = nccl->quirks->thread_per_call && nccl->quirks->revoke;
+    else
+        nccl->blocking = settings->nccl_mode == MU_NCCL_BLOCKING;
+    return MUSTER_OK;
+}
+
+void mu_nccl_describe(const mu_nccl *nccl, mu_text *text) {
+    mu_text_add_nccl_version(text, nccl->version);
+    mu_text_add(text, ", %s communicators", nccl->blocking ? "blocking" : "non-blocking");
+}

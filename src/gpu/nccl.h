@@ -1,0 +1,135 @@
+/* The part of NCCL's interface that muster uses, and what differs between its versions. */
+#ifndef MU_GPU_NCCL_H
+#define MU_GPU_NCCL_H
+
+#include "base/settings.h"
+#include "gpu/cuda.h"
+
+typedef struct mu_nccl_comm mu_nccl_comm;
+
+typedef struct mu_nccl_id {
+    char bytes[128];
+} mu_nccl_id;
+
+/* ncclConfig_t as far as 2.18 has it. Later versions fill in the rest with defaults. */
+typedef struct mu_nccl_config {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+    int blocking;
+    int cga_cluster_size;
+    int min_ctas;
+    int max_ctas;
+    const char *net_name;
+    int split_share;
+    int traffic_class; /* padding in 2.18, so it is copied: it must say "unset" */
+} mu_nccl_config;
+
+#define MU_NCCL_VERSION(major, minor, patch) ((major)*10000 + (minor)*100 + (patch))
+#define MU_NCCL_CONFIG_MAGIC 0xcafebeefu
+#define MU_NCCL_NO_COLOR (-1)
+
+enum { MU_NCCL_SUCCESS = 0, MU_NCCL_IN_PROGRESS = 7 };
+enum { MU_NCCL_SUM, MU_NCCL_PROD, MU_NCCL_MAX, MU_NCCL_MIN, MU_NCCL_AVG };
+enum {
+    MU_NCCL_I8,
+    MU_NCCL_U8,
+    MU_NCCL_I32,
+    MU_NCCL_U32,
+    MU_NCCL_I64,
+    MU_NCCL_U64,
+    MU_NCCL_F16,
+    MU_NCCL_F32,
+    MU_NCCL_F64,
+    MU_NCCL_BF16,
+    MU_NCCL_F8E4M3,
+    MU_NCCL_F8E5M2
+};
+
+/* Each returns an ncclResult_t. */
+#define MU_NCCL_CALLS(X)                                                                         \
+    X(ncclGetVersion, (int *version))                                                            \
+    X(ncclGetUniqueId, (mu_nccl_id * id))                                                        \
+    X(ncclCommInitRankConfig,                                                                    \
+      (mu_nccl_comm * *comm, int size, mu_nccl_id id, int rank, mu_nccl_config *config))         \
+    X(ncclCommSplit,                                                                             \
+      (mu_nccl_comm * comm, int color, int key, mu_nccl_comm **child, mu_nccl_config *config))   \
+    X(ncclCommGetAsyncError, (mu_nccl_comm * comm, int *state))                                  \
+    X(ncclCommCount, (mu_nccl_comm * comm, int *size))                                           \
+    X(ncclCommFinalize, (mu_nccl_comm * comm))                                                   \
+    X(ncclCommDestroy, (mu_nccl_comm * comm))                                                    \
+    X(ncclCommAbort, (mu_nccl_comm * comm))                                                      \
+    X(ncclGroupStart, (void))                                                                    \
+    X(ncclGroupEnd, (void))                                                                      \
+    X(ncclSend,                                                                                  \
+      (const void *in, size_t count, int type, int peer, mu_nccl_comm *comm, mu_stream *stream)) \
+    X(ncclRecv,                                                                                  \
+      (void *out, size_t count, int type, int peer, mu_nccl_comm *comm, mu_stream *stream))      \
+    X(ncclBroadcast, (const void *in, void *out, size_t count, int type, int root,               \
+                      mu_nccl_comm *comm, mu_stream *stream))                                    \
+    X(ncclAllReduce, (const void *in, void *out, size_t count, int type, int op,                 \
+                      mu_nccl_comm *comm, mu_stream *stream))                                    \
+    X(ncclReduce, (const void *in, void *out, size_t count, int type, int op, int root,          \
+                   mu_nccl_comm *comm, mu_stream *stream))                                       \
+    X(ncclReduceScatter, (const void *in, void *out, size_t count, int type, int op,             \
+                          mu_nccl_comm *comm, mu_stream *stream))                                \
+    X(ncclAllGather,                                                                             \
+      (const void *in, void *out, size_t count, int type, mu_nccl_comm *comm, mu_stream *stream))
+
+/* Newer than 2.18: `quirks` says which may be called. */
+#define MU_NCCL_NEWER_CALLS(X)                                                           \
+    X(ncclCommRegister, (mu_nccl_comm * comm, void *data, size_t bytes, void **handle))  \
+    X(ncclCommDeregister, (mu_nccl_comm * comm, void *handle))                           \
+    X(ncclCommInitRankScalable, (mu_nccl_comm * *comm, int size, int rank, int id_count, \
+                                 mu_nccl_id *ids, mu_nccl_config *config))               \
+    X(ncclCommRevoke, (mu_nccl_comm * comm, int flags))
+
+/* What holds from version `since` up to the next row's. */
+typedef struct mu_quirks {
+    int since;
+    bool thread_per_call;   /* a non-blocking communicator starts a thread for every submission */
+    bool thread_local_jobs; /* that thread works on the state of the one that made the call */
+    bool registers;
+    bool grouped_abort; /* in a group, Abort raises its flag at once and frees only at the end */
+    bool scalable_init;
+    bool fp8;
+    bool revoke;
+} mu_quirks;
+
+typedef struct mu_nccl {
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator */
+#define MU_NCCL_FIELD(name, parameters) int(*name) parameters;
+    MU_NCCL_CALLS(MU_NCCL_FIELD)
+    MU_NCCL_NEWER_CALLS(MU_NCCL_FIELD)
+#undef MU_NCCL_FIELD
+    const char *(*ncclGetErrorString)(int result);
+    const char *(*ncclGetLastError)(mu_nccl_comm *comm);
+    int version;
+    const mu_quirks *quirks;
+    bool blocking; /* operations run on a blocking child of each communicator */
+} mu_nccl;
+
+/* Makes the call, and turns a failure into this thread's last error. "In progress" is none. */
+#define MU_NCCL(nccl, name, ...) mu_nccl_check((nccl), #name, (nccl)->name(__VA_ARGS__))
+
+MU_COLD void mu_nccl_set_error(const mu_nccl *nccl, const char *call, int result);
+
+static inline muster_status mu_nccl_check(const mu_nccl *nccl, const char *call, int result) {
+    if (MU_LIKELY(result == MU_NCCL_SUCCESS || result == MU_NCCL_IN_PROGRESS))
+        return MUSTER_OK;
+    mu_nccl_set_error(nccl, call, result);
+    return MUSTER_ERR_DEVICE;
+}
+
+muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings);
+/* "NCCL 2.28.9". */
+void mu_text_add_nccl_version(mu_text *text, int version);
+void mu_nccl_describe(const mu_nccl *nccl, mu_text *text);
+
+/* A job that a failure leaves pending would outlive the state of a thread that muster does not own,
+ * so only a lane's own thread may start one. */
+static inline bool mu_nccl_needs_own_thread(const mu_nccl *nccl) {
+    return !nccl->blocking && nccl->quirks->thread_per_call && nccl->quirks->thread_local_jobs;
+}
+
+#endif

@@ -1,0 +1,77 @@
+/* Noticing that kernels have ended. */
+#include "gpu/backend.h"
+
+enum { MOST_AT_ONCE = 64 };
+
+/* An aborted kernel ends like any other, here or on a peer whose garbage it then passes on. So the
+ * doubt is looked at after the event, and under the lock that failing takes. */
+static bool land(mu_task *task) {
+    mu_gpu *gpu = task->lane->gpu;
+    if (gpu->stopping || mu_ledger_in_doubt(gpu->ledger))
+        return false;
+    mu_list_remove(&task->link);
+    task->lane->flying_count--;
+    mu_task_finish(task);
+    mu_task_drop(task);
+    return true;
+}
+
+static void check_on(mu_task *task) {
+    int64_t now = mu_now();
+    if (!task->use.since_ns)
+        task->use.since_ns = now;
+    else if (now - task->use.since_ns >= MU_WATCH_NS)
+        mu_lane_check(task->lane, now);
+}
+
+/* With the lock, which it drops meanwhile. */
+static bool poll_oldest(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    mu_task *task = MU_CONTAINER(lane->flying.next, mu_task, link);
+    task->references++;
+    mu_ledger_unlock(gpu->ledger);
+    int result = gpu->cuda.cuEventQuery(task->done);
+    if (result != MU_CUDA_SUCCESS && result != MU_CUDA_NOT_READY)
+        mu_lane_break(lane, mu_cuda_check(&gpu->cuda, "cuEventQuery", result));
+    mu_ledger_lock(gpu->ledger);
+    bool landed = result == MU_CUDA_SUCCESS && land(task);
+    if (result == MU_CUDA_NOT_READY)
+        check_on(task);
+    mu_task_drop(task);
+    return landed;
+}
+
+static bool poll_lanes(mu_gpu *gpu) {
+    bool moved = false;
+    mu_ledger_lock(gpu->ledger);
+    MU_LIST_EACH(node, &gpu->lanes) {
+        mu_lane *lane = MU_CONTAINER(node, mu_lane, link);
+        for (int i = 0; i < MOST_AT_ONCE && lane->state == MU_LANE_READY &&
+                        !mu_list_empty(&lane->flying) && poll_oldest(lane);
+             i++)
+            moved = true;
+    }
+    if (moved)
+        mu_ledger_wake(gpu->ledger);
+    mu_ledger_unlock(gpu->ledger);
+    return moved;
+}
+
+bool mu_gpu_poll(void *self) {
+    mu_gpu *gpu = self;
+    if (!gpu->has_context || gpu->stopping || gpu->polling || atomic_exchange(&gpu->polling, true))
+        return false;
+    bool pushed = false;
+    bool moved = false;
+    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
+    if (status == MUSTER_OK) {
+        int mode = mu_cuda_relax(&gpu->cuda);
+        moved = poll_lanes(gpu);
+        mu_cuda_restore_mode(&gpu->cuda, mode);
+    } else {
+        mu_ledger_fail_here(gpu->ledger, status);
+    }
+    mu_cuda_leave(&gpu->cuda, pushed);
+    gpu->polling = false;
+    return moved;
+}

@@ -1,0 +1,254 @@
+/* The caller's side: checking a call, and submitting it here or handing it to its lane. */
+#include "gpu/backend.h"
+
+#include "op/progress.h"
+
+/* Well below the length of CUDA's and NCCL's launch queues, which block their caller when full. */
+#define MOST_IN_FLIGHT 128
+#define FP8_COMPUTE_MAJOR 9
+
+/* Each transfer of a batch is a task, on its own lane. Any other call is one task. */
+static mu_op *first_unit(mu_op *op) {
+    return op->signature.kind == MU_BATCH ? op->first_child : op;
+}
+
+#define EACH_UNIT(unit, op) \
+    for (mu_op *unit = first_unit(op); unit; (unit) = mu_next_entry((op), unit))
+
+static mu_lane_kind lane_kind(const mu_gpu *gpu, const mu_op *unit) {
+    if (!mu_kind_is_transfer(unit->signature.kind))
+        return MU_LANE_COLLECTIVE;
+    if (unit->peer == gpu->ledger->rank)
+        return MU_LANE_SELF;
+    return unit->signature.kind == MU_SEND ? MU_LANE_SEND : MU_LANE_RECV;
+}
+
+static int direction(const mu_op *transfer) {
+    return transfer->signature.kind == MU_SEND ? 1 : -1;
+}
+
+static muster_status check_fp8(mu_gpu *gpu) {
+    MU_TRY(mu_gpu_need_nccl(gpu));
+    if (gpu->nccl.quirks->fp8 && gpu->cuda.compute_major >= FP8_COMPUTE_MAJOR)
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_UNSUPPORTED,
+                    "reducing fp8 takes NCCL 2.24 and a GPU of compute capability 9.0");
+}
+
+static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured) {
+    MU_TRY(mu_calls_check(&entry->signature));
+    if (mu_calls_need_fp8(&entry->signature) && gpu->ledger->size > 1)
+        MU_TRY(check_fp8(gpu));
+    /* Memory that a graph allocates does not exist until the graph runs. */
+    if (captured)
+        return MUSTER_OK;
+    bool reads = mu_op_in_bytes(entry) > 0;
+    if (reads)
+        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->in));
+    if (mu_op_out_bytes(entry) > 0 && !(reads && entry->out == entry->in))
+        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->out));
+    return MUSTER_OK;
+}
+
+/* Whether a transfer to oneself in `op` lacks its other half. `posted` says if it is counted yet.
+ */
+static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
+    int sends = 0;
+    int receives = 0;
+    EACH_UNIT(unit, op) {
+        if (lane_kind(gpu, unit) == MU_LANE_SELF)
+            direction(unit) > 0 ? sends++ : receives++;
+    }
+    if (sends + receives == 0)
+        return false;
+    mu_ledger_lock(gpu->ledger);
+    mu_lane *lane = gpu->self_lane;
+    int unmatched = (lane ? lane->unmatched_sends : 0) + (posted ? 0 : sends - receives);
+    mu_ledger_unlock(gpu->ledger);
+    return (sends > 0 && unmatched > 0) || (receives > 0 && unmatched < 0);
+}
+
+static muster_status prepare_unit(mu_gpu *gpu, mu_op *unit, const mu_capture *capture) {
+    mu_lane *lane = NULL;
+    mu_task *task = NULL;
+    MU_TRY(mu_lane_get(gpu, lane_kind(gpu, unit), unit->peer, &lane));
+    MU_TRY(mu_task_take(lane, unit, &task));
+    if (lane->routes)
+        task->use.route = mu_calls_route(unit);
+    return capture->graph ? mu_graph_admit(task, capture) : MUSTER_OK;
+}
+
+static muster_status prepare(mu_gpu *gpu, mu_op *op) {
+    mu_capture capture;
+    MU_TRY(mu_cuda_get_capture(&gpu->cuda, op->stream, &capture));
+    MU_EACH_ENTRY(entry, op)
+        MU_TRY(check_entry(gpu, entry, capture.graph != NULL));
+    if (!op->has_handle && lacks_own_half(gpu, op, false))
+        return mu_error(MUSTER_ERR_INVALID,
+                        "a transfer of device memory to oneself needs its other half first: post "
+                        "one of them with a work handle, or both in a batch");
+    EACH_UNIT(unit, op) {
+        unit->stream = op->stream;
+        MU_TRY(prepare_unit(gpu, unit, &capture));
+    }
+    return MUSTER_OK;
+}
+
+muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op) {
+    bool pushed = false;
+    MU_TRY(mu_gpu_need_context(gpu));
+    MU_TRY(mu_cuda_enter(&gpu->cuda, &pushed));
+    muster_status status = prepare(gpu, op);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    if (status != MUSTER_OK)
+        mu_gpu_unprepare(gpu, op);
+    return status;
+}
+
+void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op) {
+    mu_ledger_lock(gpu->ledger);
+    EACH_UNIT(unit, op) {
+        if (unit->device.task)
+            mu_task_drop(unit->device.task);
+    }
+    mu_ledger_unlock(gpu->ledger);
+}
+
+void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
+    EACH_UNIT(unit, op) {
+        mu_task *task = unit->device.task;
+        task->references++;
+        mu_list_append(&task->lane->queue, &task->link);
+        if (task->lane == gpu->self_lane)
+            task->lane->unmatched_sends += direction(unit);
+    }
+}
+
+static bool is_connected(const mu_task *task) {
+    const uint64_t *routes = task->lane->routes;
+    return !routes || routes[task->use.route / 2 % MU_ROUTE_COUNT] == task->use.route;
+}
+
+/* Whether submitting on this thread would wait for no peer. A full launch queue waits for the GPU,
+ * which only a call without a handle may do. */
+static bool may_submit_here(const mu_task *task, bool has_handle) {
+    const mu_lane *lane = task->lane;
+    return !lane->gpu->stopping && lane->state == MU_LANE_READY && !lane->busy &&
+           lane->queue.next == &task->link && lane->kind != MU_LANE_SELF && is_connected(task) &&
+           (!has_handle || lane->flying_count < MOST_IN_FLIGHT) &&
+           !(mu_lane_uses_nccl(lane) && mu_nccl_needs_own_thread(&lane->gpu->nccl));
+}
+
+static bool claim_lane(mu_task *task, bool has_handle) {
+    mu_ledger *ledger = task->lane->gpu->ledger;
+    mu_ledger_lock(ledger);
+    bool claimed = may_submit_here(task, has_handle);
+    task->lane->busy |= claimed;
+    mu_ledger_unlock(ledger);
+    return claimed;
+}
+
+static void hand_over(mu_task *task) {
+    mu_ledger *ledger = task->lane->gpu->ledger;
+    mu_ledger_lock(ledger);
+    task->use.handed_over = true;
+    mu_bell_ring_fenced(&task->lane->bell);
+    mu_ledger_unlock(ledger);
+}
+
+static muster_status start_task(mu_task *task, const mu_op *call) {
+    /* The transfers of a batch must not wait for each other on one stream. And NCCL's own thread
+     * would take the per-thread stream to mean its own. */
+    bool direct = !call->has_handle && call == task->op && call->stream != MU_STREAM_PER_THREAD;
+    if (direct && claim_lane(task, false)) {
+        task->use.direct = true;
+        mu_task_submit(task, NULL);
+        return MUSTER_OK;
+    }
+    MU_TRY(mu_task_mark_ready(task));
+    if (claim_lane(task, call->has_handle))
+        mu_task_submit(task, NULL);
+    else
+        hand_over(task);
+    return MUSTER_OK;
+}
+
+static muster_status await_submission(mu_op *unit) {
+    mu_op *entry = mu_first_entry(unit);
+    mu_op_state state = mu_op_get_state(entry);
+    if (MU_LIKELY(state == MU_SUBMITTED || state == MU_DONE))
+        return MUSTER_OK;
+    return mu_progress_await(entry, MU_SUBMITTED, MU_NEVER);
+}
+
+static muster_status launch(mu_gpu *gpu, mu_op *op) {
+    bool captured = false;
+    EACH_UNIT(unit, op) {
+        captured = unit->device.task->use.graph != NULL;
+        MU_TRY(start_task(unit->device.task, op));
+    }
+    /* A capture may end as soon as the call returns, so even with a handle it waits. */
+    if (op->has_handle && (!captured || lacks_own_half(gpu, op, true)))
+        return MUSTER_OK;
+    EACH_UNIT(unit, op) {
+        const mu_task *task = unit->device.task;
+        MU_TRY(await_submission(unit));
+        if (!op->has_handle && !task->use.direct)
+            MU_TRY(MU_CUDA(&gpu->cuda, cuStreamWaitEvent, op->stream, task->done, 0));
+    }
+    return MUSTER_OK;
+}
+
+static muster_status fail_unless_failed(mu_gpu *gpu, const mu_op *op, muster_status status) {
+    if (mu_ledger_failure(gpu->ledger) == MUSTER_OK)
+        mu_ledger_fail_here(gpu->ledger, status);
+    return mu_ledger_report(gpu->ledger, op);
+}
+
+muster_status mu_gpu_launch(mu_gpu *gpu, mu_op *op) {
+    bool pushed = false;
+    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
+    if (status == MUSTER_OK)
+        status = launch(gpu, op);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    mu_gpu_unprepare(gpu, op);
+    if (status != MUSTER_OK)
+        status = fail_unless_failed(gpu, op, status);
+    return op->has_handle ? MUSTER_OK : status;
+}
+
+/* A captured event means something only until its capture ends. */
+static muster_status wait_for_event(const mu_cuda *cuda, const mu_task *task, mu_stream *stream) {
+    mu_capture capture = {0};
+    if (task->use.graph)
+        MU_TRY(mu_cuda_get_capture(cuda, stream, &capture));
+    if (task->use.graph && !capture.graph)
+        return MUSTER_OK;
+    return MU_CUDA(cuda, cuStreamWaitEvent, stream, task->done, 0);
+}
+
+static muster_status wait_for_unit(mu_gpu *gpu, mu_op *unit, mu_stream *stream) {
+    MU_TRY(await_submission(unit));
+    mu_ledger_lock(gpu->ledger);
+    mu_task *task = unit->device.task;
+    if (task)
+        task->references++;
+    mu_ledger_unlock(gpu->ledger);
+    if (!task)
+        return MUSTER_OK;
+    bool pushed = false;
+    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
+    if (status == MUSTER_OK)
+        status = wait_for_event(&gpu->cuda, task, stream);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    mu_ledger_lock(gpu->ledger);
+    mu_task_drop(task);
+    mu_ledger_unlock(gpu->ledger);
+    return status == MUSTER_OK ? status : fail_unless_failed(gpu, unit, status);
+}
+
+muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {
+    EACH_UNIT(unit, op)
+        MU_TRY(wait_for_unit(gpu, unit, stream));
+    return MUSTER_OK;
+}
