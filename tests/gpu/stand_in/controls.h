@@ -1,0 +1,58 @@
+/* Stand-ins for libcuda.so.1 and libnccl.so.2, for machines without a GPU. Any program gets them
+ * by putting the build's stand-ins/ folder in LD_LIBRARY_PATH.
+ *
+ *   STAND_IN_DEVICES        how many GPUs there are (16)
+ *   STAND_IN_NCCL_VERSION   whose contract NCCL keeps (22809)
+ *   STAND_IN_DELAY_US       NCCL's threads start work after a random time up to this (200)
+ *   TEST_SEED               seeds those delays
+ *
+ * Misuse that would corrupt memory in the real libraries ends the process with a message. */
+#ifndef TESTS_GPU_STAND_IN_CONTROLS_H
+#define TESTS_GPU_STAND_IN_CONTROLS_H
+
+#include "gpu/nccl.h"
+
+#include <stdatomic.h>
+
+/* The CUDA library exports one of these under the name stand_in. */
+typedef struct stand_in_controls {
+    _Atomic int calls_until_failure; /* when set to N, the Nth call from then on fails */
+    _Atomic(const char *) failed_call;
+    _Atomic bool abort_sticks; /* ncclCommAbort stops the kernels, then waits for this to clear */
+    _Atomic bool remote_error; /* running kernels report an asynchronous error */
+
+    _Atomic int live_objects; /* streams, events, memory, contexts, communicators, registrations */
+    _Atomic int cuda_calls;
+    _Atomic int kernels;
+    _Atomic int jobs;     /* threads that NCCL has started */
+    _Atomic int own_jobs; /* those of them that the process's first thread asked for */
+    _Atomic int id_count; /* of the last communicator made from ids */
+    _Atomic int splits;
+    _Atomic int registrations;
+    _Atomic int min_ctas;
+    _Atomic int max_ctas;
+    _Atomic int stream_priority;
+} stand_in_controls;
+
+typedef struct mu_cuda_exec mu_cuda_exec;
+
+/* What tests, benchmarks and examples call besides MU_CUDA_CALLS and MU_NCCL_CALLS. */
+#define MORE_CUDA_CALLS(X)                                                                        \
+    X(cuGetErrorString, (int result, const char **text))                                          \
+    X(cuCtxSetCurrent, (mu_context * context))                                                    \
+    X(cuCtxSynchronize, (void))                                                                   \
+    X(cuMemGetInfo_v2, (size_t * available, size_t * total))                                      \
+    X(cuMemcpyHtoD_v2, (void *to, const void *from, size_t bytes))                                \
+    X(cuMemcpyDtoH_v2, (void *to, const void *from, size_t bytes))                                \
+    X(cuStreamCreate, (mu_stream * *stream, unsigned flags))                                      \
+    X(cuStreamQuery, (mu_stream * stream))                                                        \
+    X(cuStreamWaitValue32_v2, (mu_stream * stream, void *word, uint32_t value, unsigned flags))   \
+    X(cuEventSynchronize, (mu_event * event))                                                     \
+    X(cuStreamBeginCapture_v2, (mu_stream * stream, int mode))                                    \
+    X(cuStreamEndCapture, (mu_stream * stream, mu_cuda_graph * *graph))                           \
+    X(cuGraphInstantiateWithFlags, (mu_cuda_exec * *exec, mu_cuda_graph * graph, uint64_t flags)) \
+    X(cuGraphLaunch, (mu_cuda_exec * exec, mu_stream * stream))                                   \
+    X(cuGraphExecDestroy, (mu_cuda_exec * exec))                                                  \
+    X(cuGraphDestroy, (mu_cuda_graph * graph))
+
+#endif

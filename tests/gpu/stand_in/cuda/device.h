@@ -1,0 +1,105 @@
+/* The pretended GPU: one thread that works through the commands of all streams. */
+#ifndef TESTS_GPU_STAND_IN_CUDA_DEVICE_H
+#define TESTS_GPU_STAND_IN_CUDA_DEVICE_H
+
+#include "base/list.h"
+#include "stand_in/exports.h"
+
+enum {
+    OUT_OF_MEMORY = 2,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_UNJOINED = 904,
+    CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
+    UNKNOWN = 999
+};
+enum { MOST_BRANCHES = 32 };
+
+/* A point in a stream. */
+typedef struct marker {
+    int references;
+    bool reached;
+} marker;
+
+typedef struct command {
+    mu_list link;
+    enum { SIGNAL, AWAIT, COPY, WRITE_WORD, AWAIT_WORD, KERNEL, FREE, DROP_GRAPH } kind;
+    uint64_t number;
+    marker *point;
+    int branch;      /* in a graph */
+    int point_index; /* likewise */
+    void *to;
+    const void *from;
+    size_t size; /* or a word's value */
+    bool (*step)(void *);
+    void (*release)(void *);
+} command;
+
+/* How much of each branch of a capture lies behind a point. */
+typedef struct history {
+    int work[MOST_BRANCHES];
+} history;
+
+struct mu_stream {
+    mu_list link;
+    mu_list commands;
+    bool blocking; /* the default stream's copies wait for it */
+    bool destroyed;
+    mu_cuda_graph *graph; /* that it is being captured into */
+    int branch;
+    history past;
+};
+
+struct mu_event {
+    marker *point;
+    uint64_t capture_id; /* 0 unless it was last recorded in a capture */
+    int point_index;
+    history past;
+};
+
+/* Everything below is called with the lock, which also runs the commands. */
+void device_lock(void);
+/* Returns `result`. */
+int device_unlock(int result);
+/* Drops the lock until some command has ended. */
+void device_wait(void);
+mu_stream *device_add_stream(bool blocking);
+mu_stream *device_resolve(mu_stream *stream);
+/* Queues a copy of the command, or captures it. */
+void device_queue(mu_stream *stream, command next);
+/* Waits for what is on the stream; with NULL, on all blocking streams or on all. */
+void device_await(const mu_stream *stream, bool blocking_only);
+marker *marker_hold(marker *point);
+void marker_drop(marker *point);
+
+void capture_add(mu_stream *stream, command *next);
+void capture_record(mu_event *event, mu_stream *stream);
+int capture_wait(mu_stream *stream, const mu_event *event);
+uint64_t capture_id(const mu_stream *stream);
+/* For calls that are forbidden during a capture unless the thread has relaxed. */
+int capture_check_safe(void);
+void graph_drop(mu_cuda_graph *graph);
+void graph_own(mu_cuda_graph *graph, void (*release)(void *), void *arg);
+
+void memory_free(void *data);
+
+/* Starts a call that needs a context, and takes the lock. */
+#define BEGIN_CALL()                \
+    do {                            \
+        if (stand_in_device() < 0)  \
+            return INVALID_CONTEXT; \
+        if (call_fails(__func__))   \
+            return UNKNOWN;         \
+        device_lock();              \
+    } while (0)
+
+bool call_fails(const char *call);
+/* Ends a call that gives something back: it does so even when it reports a failure. */
+#define RELEASED() (call_fails(__func__) ? UNKNOWN : MU_CUDA_SUCCESS)
+
+#endif

@@ -1,0 +1,147 @@
+/* The controls, devices and contexts. */
+#include "stand_in/cuda/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_DEVICES = 16, STACK_DEPTH = 8 };
+
+struct mu_context {
+    int device;
+};
+
+stand_in_controls stand_in;
+static mu_context contexts[MOST_DEVICES];
+static _Thread_local mu_context *stack[STACK_DEPTH];
+static _Thread_local int depth;
+
+bool stand_in_fails(const char *call) {
+    if (stand_in.calls_until_failure <= 0 || --stand_in.calls_until_failure != 0)
+        return false;
+    stand_in.failed_call = call;
+    return true;
+}
+
+bool call_fails(const char *call) {
+    stand_in.cuda_calls++;
+    return stand_in_fails(call);
+}
+
+void stand_in_die(const char *misuse) {
+    fprintf(stderr, "stand-in: %s\n", misuse);
+    abort();
+}
+
+int stand_in_setting(const char *variable, int fallback) {
+    const char *value = getenv(variable);
+    return value ? (int)strtol(value, NULL, 10) : fallback;
+}
+
+void *stand_in_alloc(size_t bytes) {
+    void *data = calloc(1, MU_MAX(bytes, 1));
+    if (!data)
+        stand_in_die("out of memory");
+    return data;
+}
+
+int stand_in_device(void) {
+    return stack[depth] ? (int)(stack[depth] - contexts) : -1;
+}
+
+static int device_count(void) {
+    return MU_MIN(stand_in_setting("STAND_IN_DEVICES", MOST_DEVICES), MOST_DEVICES);
+}
+
+#define ANSWER(place, value) (call_fails(__func__) ? UNKNOWN : ((place) = (value), MU_CUDA_SUCCESS))
+
+int cuInit(unsigned flags) {
+    (void)flags;
+    if (call_fails(__func__))
+        return UNKNOWN;
+    return device_count() > 0 ? MU_CUDA_SUCCESS : NO_DEVICE;
+}
+
+int cuDriverGetVersion(int *version) {
+    return ANSWER(*version, 12040);
+}
+
+int cuGetErrorName(int result, const char **name) {
+    *name = result == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_UNKNOWN";
+    return MU_CUDA_SUCCESS;
+}
+
+int cuGetErrorString(int result, const char **text) {
+    return cuGetErrorName(result, text);
+}
+
+int cuDeviceGetCount(int *count) {
+    return ANSWER(*count, device_count());
+}
+
+int cuDeviceGet(int *device, int ordinal) {
+    return ordinal < 0 || ordinal >= device_count() ? INVALID_DEVICE : ANSWER(*device, ordinal);
+}
+
+int cuDeviceGetName(char *name, int capacity, int device) {
+    snprintf(name, capacity, "Stand-in GPU %d", device);
+    return RELEASED();
+}
+
+int cuDeviceGetUuid_v2(void *uuid, int device) {
+    memset(uuid, device, MU_UUID_SIZE);
+    return RELEASED();
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    (void)device;
+    return attribute == MU_CUDA_COMPUTE_CAPABILITY_MAJOR ? ANSWER(*value, 9)
+                                                         : MU_CUDA_INVALID_VALUE;
+}
+
+int cuDevicePrimaryCtxRetain(mu_context **context, int device) {
+    int result = ANSWER(*context, &contexts[device]);
+    stand_in.live_objects += result == MU_CUDA_SUCCESS;
+    return result;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    (void)device;
+    stand_in.live_objects--;
+    return RELEASED();
+}
+
+int cuCtxGetCurrent(mu_context **context) {
+    return ANSWER(*context, stack[depth]);
+}
+
+int cuCtxSetCurrent(mu_context *context) {
+    return ANSWER(stack[depth], context);
+}
+
+int cuCtxPushCurrent_v2(mu_context *context) {
+    if (depth + 1 == STACK_DEPTH)
+        stand_in_die("contexts are pushed and not popped");
+    return ANSWER(stack[++depth], context);
+}
+
+int cuCtxPopCurrent_v2(mu_context **context) {
+    if (depth == 0)
+        stand_in_die("a context was popped that was not pushed");
+    *context = stack[depth--];
+    return RELEASED();
+}
+
+int cuCtxSynchronize(void) {
+    BEGIN_CALL();
+    device_await(NULL, false);
+    return device_unlock(MU_CUDA_SUCCESS);
+}
+
+mu_context *stand_in_context(void) {
+    return stack[depth];
+}
+
+void stand_in_adopt_context(mu_context *context) {
+    stack[depth] = context;
+}

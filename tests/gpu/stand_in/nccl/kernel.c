@@ -1,0 +1,188 @@
+/* A launch as the device runs it: bytes through the pipes, then the arithmetic. */
+#include "stand_in/nccl/comm.h"
+
+#include "model/serial.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { GARBAGE = 0xbd };
+
+typedef struct move {
+    byte_pipe *pipe;
+    int peer;
+    const char *from; /* NULL for a receive */
+    char *to;
+    size_t bytes;
+    size_t moved;
+} move;
+
+typedef struct plan {
+    mu_nccl_comm *comm;
+    int request_count;
+    request *requests;
+    char **gathered; /* for each collective, a block from each rank */
+    int move_count;
+    move *moves;
+} plan;
+
+static muster_dtype dtype_of(int type) {
+    static const muster_dtype dtypes[] = {MUSTER_I8,  MUSTER_U8,   MUSTER_I32,    MUSTER_U32,
+                                          MUSTER_I64, MUSTER_U64,  MUSTER_F16,    MUSTER_F32,
+                                          MUSTER_F64, MUSTER_BF16, MUSTER_F8E4M3, MUSTER_F8E5M2};
+    return dtypes[type];
+}
+
+static size_t block_bytes(const request *call) {
+    return call->count * serial_size(dtype_of(call->type));
+}
+
+static void add_send(plan *p, int use, int peer, const char *from, size_t bytes) {
+    byte_pipe *pipe = &p->comm->shared->pipes[use][p->comm->rank][peer];
+    p->moves[p->move_count++] = (move){pipe, peer, from, NULL, bytes, 0};
+}
+
+static void add_receive(plan *p, int use, int peer, char *to, size_t bytes) {
+    byte_pipe *pipe = &p->comm->shared->pipes[use][peer][p->comm->rank];
+    p->moves[p->move_count++] = (move){pipe, peer, NULL, to, bytes, 0};
+}
+
+static bool flows(const request *call, int from, int to) {
+    return (call->kind != BROADCAST || from == call->peer) &&
+           (call->kind != REDUCE || to == call->peer);
+}
+
+static void add_collective(plan *p, const request *call, char *gathered) {
+    size_t bytes = block_bytes(call);
+    for (int peer = 0; peer < p->comm->size; peer++) {
+        size_t start = call->kind == REDUCE_SCATTER ? peer * bytes : 0;
+        if (flows(call, p->comm->rank, peer))
+            add_send(p, FOR_COLLECTIVES, peer, call->in + start, bytes);
+        if (flows(call, peer, p->comm->rank))
+            add_receive(p, FOR_COLLECTIVES, peer, gathered + peer * bytes, bytes);
+    }
+}
+
+static void write_result(const mu_nccl_comm *comm, const request *call, const char *gathered) {
+    static const muster_op ops[] = {MUSTER_SUM, MUSTER_PROD, MUSTER_MAX, MUSTER_MIN, MUSTER_AVG};
+    size_t bytes = block_bytes(call);
+    const void *sources[MOST_RANKS];
+    for (int rank = 0; rank < comm->size; rank++)
+        sources[rank] = gathered + rank * bytes;
+    if (call->kind == BROADCAST)
+        memcpy(call->out, gathered + call->peer * bytes, bytes);
+    else if (call->kind == ALL_GATHER)
+        memcpy(call->out, gathered, comm->size * bytes);
+    else if (call->kind != REDUCE || comm->rank == call->peer)
+        serial_reduce(call->out, sources, comm->size, call->count, dtype_of(call->type),
+                      ops[call->op]);
+}
+
+/* Returns whether any bytes moved. An aborted kernel sends garbage in place of what is left. */
+static bool push(move *m, bool aborted) {
+    pipe_end *end = m->from ? &m->pipe->writer : &m->pipe->reader;
+    uint64_t filled = m->pipe->writer.position - m->pipe->reader.position;
+    size_t at = end->position % PIPE_BYTES;
+    size_t bytes = MU_MIN(m->bytes - m->moved, PIPE_BYTES - at);
+    bytes = MU_MIN(bytes, m->from ? PIPE_BYTES - filled : filled);
+    if (bytes == 0)
+        return false;
+    if (!m->from)
+        memcpy(m->to + m->moved, m->pipe->bytes + at, bytes);
+    else if (aborted)
+        memset(m->pipe->bytes + at, GARBAGE, bytes);
+    else
+        memcpy(m->pipe->bytes + at, m->from + m->moved, bytes);
+    m->moved += bytes;
+    end->position += bytes;
+    return true;
+}
+
+static bool waits_its_turn(const plan *p, const move *m) {
+    for (const move *earlier = p->moves; earlier < m; earlier++) {
+        if (earlier->pipe == m->pipe && !earlier->from == !m->from &&
+            earlier->moved < earlier->bytes)
+            return true;
+    }
+    return false;
+}
+
+/* Returns whether all moves are over. */
+static bool push_all(plan *p, bool aborted) {
+    bool over = false;
+    for (bool moved = true; moved && !over;) {
+        moved = false;
+        over = true;
+        for (move *m = p->moves; m < p->moves + p->move_count; m++) {
+            if (m->moved == m->bytes)
+                continue;
+            bool gone = p->comm->shared->members[m->peer].gone;
+            bool has_turn = !waits_its_turn(p, m);
+            bool pushed = has_turn && push(m, aborted);
+            int healthy = MU_NCCL_SUCCESS;
+            if (has_turn && !pushed && (gone || stand_in.remote_error))
+                atomic_compare_exchange_strong(&p->comm->state, &healthy, REMOTE_ERROR);
+            moved |= pushed;
+            over &= m->moved == m->bytes;
+        }
+    }
+    return over;
+}
+
+static bool step(void *arg) {
+    plan *p = arg;
+    mu_nccl_comm *comm = p->comm;
+    if (comm->running && comm->running != p)
+        return false;
+    comm->running = p;
+    bool aborted = comm->stop;
+    if (!push_all(p, aborted) && !aborted)
+        return false;
+    for (int i = 0; i < p->request_count && !aborted; i++) {
+        if (p->gathered[i])
+            write_result(comm, &p->requests[i], p->gathered[i]);
+    }
+    for (int i = 0; i < p->move_count; i++)
+        p->moves[i].moved = 0;
+    comm->running = NULL;
+    return true;
+}
+
+static void release(void *arg) {
+    plan *p = arg;
+    for (int i = 0; i < p->request_count; i++)
+        free(p->gathered[i]);
+    free(p->gathered);
+    free(p->requests);
+    free(p->moves);
+    p->comm->plans--;
+    free(p);
+}
+
+int launch_requests(mu_nccl_comm *comm) {
+    int count = comm->request_count;
+    if (count == 0)
+        return MU_NCCL_SUCCESS;
+    if (stand_in_fails("a kernel launch"))
+        return CUDA_FAILED;
+    plan *p = stand_in_alloc(sizeof *p);
+    *p = (plan){.comm = comm,
+                .request_count = count,
+                .requests = comm->requests,
+                .gathered = stand_in_alloc(count * sizeof(char *)),
+                .moves = stand_in_alloc((size_t)count * 2 * comm->size * sizeof(move))};
+    comm->requests = NULL;
+    for (int i = 0; i < count; i++) {
+        const request *call = &p->requests[i];
+        if (call->kind == SEND) {
+            add_send(p, FOR_TRANSFERS, call->peer, call->in, block_bytes(call));
+        } else if (call->kind == RECV) {
+            add_receive(p, FOR_TRANSFERS, call->peer, call->out, block_bytes(call));
+        } else {
+            p->gathered[i] = stand_in_alloc(comm->size * block_bytes(call));
+            add_collective(p, call, p->gathered[i]);
+        }
+    }
+    comm->plans++;
+    return stand_in_launch(comm->stream, comm->order, step, release, p);
+}
