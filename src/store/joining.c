@@ -1,6 +1,7 @@
 /* The queue of processes that want to join a group. An application is a card until the group takes
  * it or the joiner withdraws it; a compare-and-set decides which came first. */
 #include "base/clock.h"
+#include "store/launcher.h"
 #include "store/meeting.h"
 #include "store/saved_error.h"
 
@@ -9,6 +10,7 @@
 
 /* A ticket that stays without its application for this long is a dead joiner's. */
 #define APPLYING_TIME MU_SECOND
+#define TELLING_TIME (5 * MU_SECOND)
 #define WITHDRAWING_TIME (250 * MU_MS)
 
 static const mu_bytes taken_mark = {"T", 1};
@@ -77,12 +79,32 @@ static void tidy_up(application *state, bool was_answered) {
     mu_error_set("%s", saved.text);
 }
 
+/* When a job ends, `muster run` stops the replacements that have not told it this. */
+static void tell_launcher(const mu_rendezvous *rendezvous) {
+    mu_launcher launcher;
+    mu_launcher_store store;
+    int restart_count = mu_launcher_restart_count();
+    if (restart_count == 0 || mu_launcher_read(&launcher) != MUSTER_OK ||
+        mu_launcher_find_store(&launcher, &store) != MUSTER_OK || !store.is_hosted_by_launcher)
+        return;
+    mu_site site = {.endpoint = store.endpoint, .file_hold = -1};
+    mu_client *client = NULL;
+    mu_key key;
+    memcpy(site.token, rendezvous->site.token, sizeof site.token);
+    snprintf(key.text, sizeof key.text, "/muster/run/joined/%d/%d", launcher.place.rank,
+             restart_count);
+    if (mu_site_dial(&site, mu_patience_for(TELLING_TIME), &client) == MUSTER_OK)
+        client->calls->set(client, MU_ONE_KEY(key.text), mu_bytes_of("1"));
+    mu_client_close(&client);
+}
+
 muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, size_t card_size,
                                   mu_patience patience, void **answer, size_t *answer_size) {
     application state = {.rendezvous = rendezvous, .card = {card, card_size}};
     muster_status status = persist(&state, patience, submit_and_wait);
     tidy_up(&state, status == MUSTER_OK);
     if (status == MUSTER_OK) {
+        tell_launcher(rendezvous);
         *answer = state.reply.data;
         *answer_size = state.reply.length;
         return MUSTER_OK;

@@ -136,3 +136,9 @@ muster_status mu_launcher_find_store(const mu_launcher *launcher, mu_launcher_st
                            port ? port : FIRST_DERIVED_PORT + (int)(identity.job % DERIVED_PORTS),
                            host ? "MASTER_ADDR" : "the job's first machine", &store->endpoint);
 }
+
+int mu_launcher_restart_count(void) {
+    int count = 0;
+    read_number("MUSTER_RESTART_COUNT", 0, INT32_MAX, &count);
+    return count;
+}

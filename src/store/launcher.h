@@ -24,5 +24,7 @@ typedef struct mu_launcher_store {
 muster_status mu_launcher_read(mu_launcher *launcher);
 /* MUSTER_ERR_INVALID says what to set if the launcher gives no way to find a store. */
 muster_status mu_launcher_find_store(const mu_launcher *launcher, mu_launcher_store *store);
+/* How many processes `muster run` started as this rank before this one. */
+int mu_launcher_restart_count(void);
 
 #endif

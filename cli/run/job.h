@@ -1,0 +1,44 @@
+/* This machine's ranks: what follows when one ends, and how the job comes out. */
+#ifndef CLI_RUN_JOB_H
+#define CLI_RUN_JOB_H
+
+#include "run/spawn.h"
+
+typedef struct run_rank {
+    pid_t pid; /* 0: not running */
+    int restart_count;
+    bool is_member; /* not a replacement that has yet to join */
+} run_rank;
+
+typedef struct run_job {
+    const run_options *options;
+    run_cluster cluster;
+    run_spawner spawner;
+    run_rank ranks[RUN_MOST_RANKS];
+    int running;
+    int restarts_used;
+    bool has_success;
+
+    run_failure failure; /* the one that decides the exit status */
+    run_failure first_forgiven;
+    int64_t failed_at;
+    bool failure_is_a_kill;
+    bool is_failure_told;
+
+    int stop_signal; /* the first that the launcher was sent */
+    bool is_stopping;
+    int64_t stopping_since;
+} run_job;
+
+void run_job_start(run_job *job);
+/* `first` is the child that is known to have ended first, or 0. */
+void run_job_reap(run_job *job, pid_t first);
+void run_job_signal(const run_job *job, int signal_number);
+/* Passes the signal on, and kills the ranks that outlast the grace period. */
+void run_job_stop(run_job *job, int signal_number);
+/* Does what is due. Gives the milliseconds until it should be called again, or -1. */
+int run_job_tick(run_job *job);
+/* Once the ranks have ended: reports what is unreported and gives the exit status. */
+int run_job_conclude(run_job *job);
+
+#endif

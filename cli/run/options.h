@@ -1,0 +1,26 @@
+/* The command line of `muster run`. */
+#ifndef CLI_RUN_OPTIONS_H
+#define CLI_RUN_OPTIONS_H
+
+#include <stdbool.h>
+
+enum { RUN_MOST_RANKS = 4096, RUN_GO_ON = -1 };
+
+typedef struct run_options {
+    int ranks; /* on this machine */
+    int nodes;
+    int node_rank;
+    int restarts;
+    int grace_seconds;
+    bool label;
+    bool bind;
+    bool share_gpu;
+    bool keep_going;
+    const char *rendezvous; /* "host:port" */
+    char **program;
+} run_options;
+
+/* Gives RUN_GO_ON, or the exit status after help or an error. */
+int run_parse_options(int argc, char **argv, run_options *options);
+
+#endif
