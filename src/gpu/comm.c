@@ -2,13 +2,11 @@
 
 #include "base/clock.h"
 
-#include <limits.h>
 #include <sched.h>
 
 /* A warm submission is pending for tens of microseconds; anything longer waits for a peer. */
 #define YIELDING_NS (300 * MU_US)
 #define LONGEST_NAP_NS MU_MS
-#define DEFAULT_MAX_CTAS 32
 
 static void pause_polling(int64_t started, int64_t now) {
     if (now - started < YIELDING_NS)
@@ -48,29 +46,10 @@ static muster_status await_job(mu_comm *comm, mu_nccl_comm *handle, const char *
     return join_job(comm->nccl, handle);
 }
 
-static mu_nccl_config make_config(const mu_comm *comm, bool blocking) {
-    mu_nccl_config config = {.size = sizeof config,
-                             .magic = MU_NCCL_CONFIG_MAGIC,
-                             .version = MU_NCCL_VERSION(2, 18, 0),
-                             .blocking = blocking,
-                             .cga_cluster_size = INT_MIN,
-                             .min_ctas = INT_MIN,
-                             .max_ctas = INT_MIN,
-                             .split_share = INT_MIN,
-                             .traffic_class = INT_MIN};
-    /* NCCL takes both bounds or neither. */
-    if (comm->min_ctas > 0 || comm->max_ctas > 0) {
-        config.min_ctas = MU_MAX(comm->min_ctas, 1);
-        config.max_ctas =
-            comm->max_ctas > 0 ? comm->max_ctas : MU_MAX(comm->min_ctas, DEFAULT_MAX_CTAS);
-    }
-    return config;
-}
-
 /* The call returns success while it is pending, and it is the parent that tells when it is over. */
 static muster_status split(mu_comm *comm, int color, int key, bool blocking, int64_t deadline,
                            mu_nccl_comm **child) {
-    mu_nccl_config config = make_config(comm, blocking);
+    mu_nccl_config config = mu_nccl_make_config(blocking, comm->min_ctas, comm->max_ctas);
     MU_TRY(MU_NCCL(comm->nccl, ncclCommSplit, comm->root, color, key, &comm->offspring, &config));
     MU_TRY(await_job(comm, comm->root, "ncclCommSplit", deadline));
     *child = comm->offspring;
@@ -96,7 +75,7 @@ muster_status mu_comm_adopt(mu_comm *comm, mu_nccl_comm *root) {
 
 muster_status mu_comm_init(mu_comm *comm, int size, int rank, mu_nccl_id *ids, int id_count) {
     const mu_nccl *nccl = comm->nccl;
-    mu_nccl_config config = make_config(comm, false);
+    mu_nccl_config config = mu_nccl_make_config(false, comm->min_ctas, comm->max_ctas);
     if (id_count > 1)
         MU_TRY(MU_NCCL(nccl, ncclCommInitRankScalable, &comm->root, size, rank, id_count, ids,
                        &config));

@@ -2,6 +2,9 @@
 
 #include "gpu/library.h"
 
+#include <limits.h>
+
+#define DEFAULT_MAX_CTAS 32
 #define REQUIRED(name, parameters) {#name, offsetof(mu_nccl, name), false},
 #define OPTIONAL(name, parameters) {#name, offsetof(mu_nccl, name), true},
 
@@ -85,4 +88,22 @@ muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings) {
 void mu_nccl_describe(const mu_nccl *nccl, mu_text *text) {
     mu_text_add_nccl_version(text, nccl->version);
     mu_text_add(text, ", %s communicators", nccl->blocking ? "blocking" : "non-blocking");
+}
+
+mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
+    mu_nccl_config config = {.size = sizeof config,
+                             .magic = MU_NCCL_CONFIG_MAGIC,
+                             .version = MU_NCCL_VERSION(2, 18, 0),
+                             .blocking = blocking,
+                             .cga_cluster_size = INT_MIN,
+                             .min_ctas = INT_MIN,
+                             .max_ctas = INT_MIN,
+                             .split_share = INT_MIN,
+                             .traffic_class = INT_MIN};
+    /* NCCL takes both bounds or neither. */
+    if (min_ctas > 0 || max_ctas > 0) {
+        config.min_ctas = MU_MAX(min_ctas, 1);
+        config.max_ctas = max_ctas > 0 ? max_ctas : MU_MAX(min_ctas, DEFAULT_MAX_CTAS);
+    }
+    return config;
 }

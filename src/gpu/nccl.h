@@ -122,6 +122,8 @@ static inline muster_status mu_nccl_check(const mu_nccl *nccl, const char *call,
 }
 
 muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings);
+/* A bound of 0 is NCCL's choice. */
+mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas);
 /* "NCCL 2.28.9". */
 void mu_text_add_nccl_version(mu_text *text, int version);
 void mu_nccl_describe(const mu_nccl *nccl, mu_text *text);

@@ -1,7 +1,7 @@
 /* Noticing that kernels have ended. */
 #include "gpu/backend.h"
 
-enum { MOST_AT_ONCE = 64 };
+enum { MOST_AT_ONCE = 1024 };
 
 /* An aborted kernel ends like any other, here or on a peer whose garbage it then passes on. So the
  * doubt is looked at after the event, and under the lock that failing takes. */

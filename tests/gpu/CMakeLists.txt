@@ -14,3 +14,46 @@ set_target_properties(stand_in_nccl PROPERTIES SOVERSION 2)
 target_sources(stand_in_nccl PRIVATE ../model/serial.c)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 add_dependencies(tests stand_in_nccl)
+
+add_library(test_gpu STATIC EXCLUDE_FROM_ALL harness.c)
+target_include_directories(test_gpu PUBLIC .)
+target_compile_definitions(test_gpu PRIVATE STAND_INS="${stand_ins}")
+target_link_libraries(test_gpu PUBLIC test_model)
+add_dependencies(test_gpu stand_in_nccl)
+muster_add_tests(test_gpu)
+
+# The founding test must fail against a muster that records without polling first.
+set(submission ${PROJECT_SOURCE_DIR}/src/gpu/comm.c)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${submission})
+file(READ ${submission} code)
+string(REPLACE "await_job(comm, working, \"an NCCL launch\", MU_NEVER)" "MUSTER_OK" code "${code}")
+file(GENERATE OUTPUT comm_without_poll.c CONTENT "${code}")
+add_executable(gpu_without_poll EXCLUDE_FROM_ALL founding_test.c
+                                                 ${CMAKE_CURRENT_BINARY_DIR}/comm_without_poll.c)
+target_link_libraries(gpu_without_poll PRIVATE test_gpu)
+set_target_properties(gpu_without_poll PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_dependencies(tests gpu_without_poll)
+add_test(NAME gpu_without_poll_fails COMMAND gpu_without_poll launches_are_late)
+set_tests_properties(gpu_without_poll_fails PROPERTIES PASS_REGULAR_EXPRESSION "FAIL muster_reads")
+
+# On a real GPU. Plain ctest leaves these out; on-gpu.sh runs them.
+function(add_real_test name program)
+  cmake_parse_arguments(PARSE_ARGV 2 test "" "" "ONLY;WITH")
+  add_test(NAME real_${name} CONFIGURATIONS gpu COMMAND gpu_${program}_test ${test_ONLY})
+  set_tests_properties(real_${name} PROPERTIES LABELS gpu ENVIRONMENT
+                                               "TEST_REAL_GPU=1;${test_WITH}")
+endfunction()
+
+set(MUSTER_OLD_NCCL "" CACHE FILEPATH "libnccl.so.2 of NCCL 2.22.3, for tests on a real GPU")
+set(in_full TEST_TRANSFERS=10000 TEST_FIRST_CONTACTS=100)
+foreach(program transfers collectives model faults graphs)
+  add_real_test(${program} ${program})
+endforeach()
+foreach(mode auto nonblocking blocking)
+  add_real_test(founding_${mode} founding ONLY muster_reads
+                WITH ${in_full} MUSTER_NCCL_MODE=${mode})
+  if(MUSTER_OLD_NCCL)
+    add_real_test(founding_old_${mode} founding
+                  WITH ${in_full} MUSTER_NCCL_MODE=${mode} MUSTER_NCCL_LIBRARY=${MUSTER_OLD_NCCL})
+  endif()
+endforeach()

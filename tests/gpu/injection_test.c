@@ -1,0 +1,171 @@
+/* Faults that only the stand-ins can produce. */
+#include "harness.h"
+
+#include <dirent.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct scene {
+    muster_group *group;
+    int rank;
+    int32_t *numbers;
+    mu_stream *stream;
+} scene;
+
+/* The test's own calls to the driver are not the subject. */
+static int spare_own_calls(void) {
+    return atomic_exchange(&controls->calls_until_failure, 0);
+}
+
+static void check_number(const scene *s, int index, int32_t expected) {
+    int left = spare_own_calls();
+    CHECK_EQ(gpu_read_number(s->numbers + index), expected);
+    controls->calls_until_failure = left;
+}
+
+static muster_status exchange(const scene *s) {
+    muster_work *work = NULL;
+    muster_transfer batch[] = {{MUSTER_SEND, s->numbers, 1, MUSTER_I32, 1 - s->rank, 0},
+                               {MUSTER_RECV, s->numbers + 1, 1, MUSTER_I32, 1 - s->rank, 0},
+                               {MUSTER_SEND, s->numbers, 1, MUSTER_I32, s->rank, 0},
+                               {MUSTER_RECV, s->numbers + 2, 1, MUSTER_I32, s->rank, 0}};
+    MU_TRY(muster_batch(s->group, batch, MU_LENGTH(batch), MUSTER_CALL(.work = &work)));
+    muster_status status = muster_work_wait_stream(work, NULL);
+    muster_status waited = gpu_finish(work);
+    MU_TRY(status);
+    MU_TRY(waited);
+    check_number(s, 1, 2 - s->rank);
+    check_number(s, 2, 1 + s->rank);
+    return MUSTER_OK;
+}
+
+static muster_status collect(const scene *s) {
+    int32_t *n = s->numbers;
+    MU_TRY(muster_buffer_register(s->group, n, sizeof *n));
+    for (int round = 0; round < 2; round++)
+        MU_TRY(muster_all_reduce(s->group, n, n + 1, 1, MUSTER_I32, MUSTER_SUM, NULL));
+    MU_TRY(muster_buffer_deregister(s->group, n));
+    MU_TRY(muster_reduce(s->group, n, n + 2, 1, MUSTER_I32, MUSTER_SUM, 0, NULL));
+    MU_TRY(muster_broadcast(s->group, n + 2, 1, MUSTER_I32, 0, NULL));
+    MU_TRY(muster_all_to_all(s->group, n + 1, n + 1, 1, MUSTER_I32, NULL));
+    MU_TRY(muster_reduce_scatter(s->group, n + 1, n + 3, 1, MUSTER_I32, MUSTER_SUM, NULL));
+    MU_TRY(muster_all_gather(s->group, n + 3, n + 1, 1, MUSTER_I32, NULL));
+    MU_TRY(muster_group_flush(s->group));
+    check_number(s, 2, 6);
+    return MUSTER_OK;
+}
+
+static muster_status capture(const scene *s) {
+    mu_cuda_graph *graph = NULL;
+    int left = spare_own_calls();
+    CU(cuStreamBeginCapture_v2, s->stream, MU_CUDA_CAPTURE_MODE_RELAXED);
+    controls->calls_until_failure = left;
+    muster_status status = muster_barrier(s->group, MUSTER_CALL(.stream = s->stream));
+    left = spare_own_calls();
+    if (driver.cuStreamEndCapture(s->stream, &graph) == MU_CUDA_SUCCESS)
+        CU(cuGraphDestroy, graph);
+    controls->calls_until_failure = left;
+    return status;
+}
+
+static muster_status split(const scene *s) {
+    muster_group *child = NULL;
+    MU_TRY(muster_group_split(s->group, 0, 0, &child));
+    muster_status status = muster_group_ready(child, MUSTER_FOREVER);
+    muster_status closed = muster_group_close(child);
+    return status != MUSTER_OK ? status : closed;
+}
+
+static muster_status (*act)(const scene *);
+static int failing_call;
+
+static int count_threads(void) {
+    int count = 0;
+    DIR *folder = opendir("/proc/self/task");
+    CHECK(folder);
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        char path[300];
+        char name[32] = "";
+        snprintf(path, sizeof path, "/proc/self/task/%s/comm", entry->d_name);
+        FILE *file = fopen(path, "r");
+        count += file && fgets(name, sizeof name, file) && strncmp(name, "muster-", 7) == 0;
+        if (file)
+            fclose(file);
+    }
+    closedir(folder);
+    return count;
+}
+
+/* Whatever the call that fails, it is reported or harmless, and nothing is left behind. */
+static void play(int rank) {
+    scene s = {NULL, rank, gpu_copy_of((int32_t[4]){1 + rank}, 16), gpu_stream()};
+    int objects = controls->live_objects;
+    controls->calls_until_failure = rank == 0 ? failing_call : 0;
+    CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group));
+    muster_status status = muster_group_ready(s.group, MUSTER_FOREVER);
+    if (status == MUSTER_OK)
+        status = act(&s);
+    if (status != MUSTER_OK) {
+        CHECK(status != MUSTER_ERR_TIMEOUT && (rank == 1 || controls->failed_call));
+        CHECK_TEXT(muster_last_error(), status == MUSTER_ERR_INVALID ? "failed" : "rank 0");
+        muster_group_abort(s.group, "after an error on rank 0");
+    }
+    job_sync();
+    CHECK(muster_group_close(s.group) != MUSTER_ERR_TIMEOUT);
+    while (count_threads() > 0)
+        test_sleep_ms(1);
+    CHECK_EQ(controls->live_objects, objects);
+    if (rank == 0)
+        *(bool *)job_shared() = controls->failed_call != NULL;
+}
+
+static void fail_each_call(muster_status (*scenario)(const scene *), const char *version) {
+    gpu_set_flavour(version, "auto");
+    act = scenario;
+    test_allow_seconds(600);
+    for (failing_call = 1; failing_call == 1 || *(bool *)job_shared(); failing_call++)
+        gpu_run(2, play);
+    CHECK(failing_call > 20);
+}
+
+TEST(each_call_fails_in_turn_during_transfers) {
+    fail_each_call(exchange, "22203");
+}
+
+TEST(each_call_fails_in_turn_during_collectives) {
+    fail_each_call(collect, "22809");
+}
+
+TEST(each_call_fails_in_turn_during_a_capture) {
+    fail_each_call(capture, "22809");
+}
+
+TEST(each_call_fails_in_turn_during_a_split) {
+    fail_each_call(split, "22501");
+}
+
+GPU_TEST_ONCE(abort_and_close_return_though_nccls_abort_sticks, 2) {
+    int32_t *number = gpu_number(0);
+    int objects = controls->live_objects;
+    muster_group *group = job_open(MUSTER_OPTIONS(.device = "cuda", .timeout_ms = 2000));
+    muster_work *work = NULL;
+    controls->abort_sticks = true;
+    CHECK_OK(muster_recv(group, number, 1, MUSTER_I32, 1 - rank, MUSTER_CALL(.work = &work)));
+    job_sync();
+    muster_group_abort(group, "stuck");
+    CHECK_STATUS(gpu_finish(work), MUSTER_ERR_ABORTED);
+    CHECK(muster_group_close(group) != MUSTER_OK);
+    CHECK_TEXT(muster_last_error(), "NCCL is stuck");
+    controls->abort_sticks = false;
+    while (controls->live_objects > objects)
+        test_sleep_ms(1);
+}
+
+GPU_TEST_ONCE(an_asynchronous_error_reaches_every_rank, 2) {
+    muster_group *group = gpu_open();
+    int32_t *number = gpu_number(0);
+    controls->remote_error = rank == 0;
+    muster_recv(group, number, 1, MUSTER_I32, 1 - rank, NULL);
+    CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_DEVICE, "rank 0", "remote error");
+    muster_group_close(group);
+}
