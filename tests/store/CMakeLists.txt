@@ -1,1 +1,3 @@
-muster_add_tests()
+add_library(store_support STATIC EXCLUDE_FROM_ALL peer.c)
+target_link_libraries(store_support PUBLIC test_support)
+muster_add_tests(store_support)
