@@ -2,7 +2,12 @@
 
 #include "gpu/library.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
+
+/* A lane takes up to five, and a GPU runs at most 128 kernels at once. */
+enum { MOST_RESERVED_STREAMS = 512 };
+int mu_reserved_streams = MOST_RESERVED_STREAMS;
 
 #define SYMBOL(name, parameters) {#name, offsetof(mu_cuda, name), false},
 static const mu_symbol symbols[] = {MU_CUDA_CALLS(SYMBOL)};
@@ -111,6 +116,23 @@ muster_status mu_cuda_make_stream(const mu_cuda *cuda, bool high_priority, mu_st
     /* Lower is higher, and the driver clamps the number to the device's range. */
     return MU_CUDA(cuda, cuStreamCreateWithPriority, stream, MU_CUDA_STREAM_NON_BLOCKING,
                    high_priority ? -100 : 0);
+}
+
+muster_status mu_cuda_reserve_streams(const mu_cuda *cuda) {
+    static _Atomic uint64_t reserved;
+    uint64_t device = UINT64_C(1) << cuda->ordinal % 64;
+    if (atomic_fetch_or(&reserved, device) & device)
+        return MUSTER_OK;
+    mu_stream *streams[MOST_RESERVED_STREAMS];
+    int made = 0;
+    muster_status status = MUSTER_OK;
+    while (made < mu_reserved_streams && status == MUSTER_OK) {
+        status = mu_cuda_make_stream(cuda, false, &streams[made]);
+        made += status == MUSTER_OK;
+    }
+    while (made > 0)
+        cuda->cuStreamDestroy_v2(streams[--made]);
+    return status;
 }
 
 muster_status mu_cuda_copy(const mu_cuda *cuda, void *to, const void *from, size_t bytes,

@@ -255,6 +255,8 @@ static bool split_is_over(const void *arg) {
 /* A child outlives its parent, so if the parent broke during the split, the child starts afresh. */
 static muster_status agree(mu_gpu *gpu) {
     bool all_inherited = false;
+    mu_cuda_relax(&gpu->cuda);
+    MU_TRY(mu_cuda_reserve_streams(&gpu->cuda));
     MU_TRY(mu_gpu_need_nccl(gpu));
     mu_progress_until(gpu->ledger, split_is_over, gpu, MU_NEVER);
     MU_TRY(compare_profiles(gpu, &all_inherited));

@@ -1,8 +1,11 @@
 #include "gpu/nccl.h"
 
+#include "base/lock.h"
 #include "gpu/library.h"
 
 #include <limits.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #define DEFAULT_MAX_CTAS 32
 #define REQUIRED(name, parameters) {#name, offsetof(mu_nccl, name), false},
@@ -17,15 +20,16 @@ static const mu_symbol symbols[] = {
 };
 
 static const mu_quirks versions[] = {
-    /*                          thread    thread-     registers grouped scalable fp8    revoke
-     * since                    per call  local jobs            abort   init */
-    {MU_NCCL_VERSION(2, 18, 0), false,    true,       false,    false,  false,   false, false},
-    {MU_NCCL_VERSION(2, 19, 0), false,    true,       true,     false,  false,   false, false},
-    {MU_NCCL_VERSION(2, 22, 0), false,    true,       true,     true,   false,   false, false},
-    {MU_NCCL_VERSION(2, 23, 0), true,     true,       true,     true,   true,    false, false},
-    {MU_NCCL_VERSION(2, 24, 0), true,     true,       true,     true,   true,    true,  false},
-    {MU_NCCL_VERSION(2, 27, 0), true,     false,      true,     true,   true,    true,  false},
-    {MU_NCCL_VERSION(2, 28, 7), true,     false,      true,     true,   true,    true,  true},
+    /*                          thread thread- fragile regis-  grouped scalable
+     *                          per    local   connect ters    abort   init    fp8     revoke
+     * since                    call   jobs */
+    {MU_NCCL_VERSION(2, 18, 0), false, true,   false,  false,  false,  false,  false,  false},
+    {MU_NCCL_VERSION(2, 19, 0), false, true,   false,  true,   false,  false,  false,  false},
+    {MU_NCCL_VERSION(2, 22, 0), false, true,   true,   true,   true,   false,  false,  false},
+    {MU_NCCL_VERSION(2, 23, 0), true,  true,   true,   true,   true,   true,   false,  false},
+    {MU_NCCL_VERSION(2, 24, 0), true,  true,   false,  true,   true,   true,   true,   false},
+    {MU_NCCL_VERSION(2, 27, 0), true,  false,  false,  true,   true,   true,   true,   false},
+    {MU_NCCL_VERSION(2, 28, 7), true,  false,  false,  true,   true,   true,   true,   true},
 };
 /* clang-format on */
 
@@ -106,4 +110,24 @@ mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
         config.max_ctas = max_ctas > 0 ? max_ctas : MU_MAX(min_ctas, DEFAULT_MAX_CTAS);
     }
     return config;
+}
+
+/* setenv may free the array that another thread is reading, so this swaps in a longer copy. */
+muster_status mu_nccl_connect_eagerly(void) {
+    static mu_lock lock;
+    static char **extended;
+    mu_lock_take(&lock);
+    bool wanted = !extended && !getenv("NCCL_RUNTIME_CONNECT");
+    size_t count = 0;
+    while (environ && environ[count])
+        count++;
+    if (wanted && (extended = calloc(count + 2, sizeof *extended))) {
+        for (size_t i = 0; i < count; i++)
+            extended[i] = environ[i];
+        extended[count] = "NCCL_RUNTIME_CONNECT=0";
+        __atomic_store_n(&environ, extended, __ATOMIC_RELEASE);
+    }
+    bool failed = wanted && !extended;
+    mu_lock_drop(&lock);
+    return failed ? mu_out_of_memory() : MUSTER_OK;
 }

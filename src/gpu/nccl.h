@@ -89,6 +89,7 @@ typedef struct mu_quirks {
     int since;
     bool thread_per_call;   /* a non-blocking communicator starts a thread for every submission */
     bool thread_local_jobs; /* that thread works on the state of the one that made the call */
+    bool fragile_connect;   /* the process crashes if a collective fails while it connects */
     bool registers;
     bool grouped_abort; /* in a group, Abort raises its flag at once and frees only at the end */
     bool scalable_init;
@@ -122,6 +123,8 @@ static inline muster_status mu_nccl_check(const mu_nccl *nccl, const char *call,
 }
 
 muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings);
+/* Has NCCL connect collectives while it makes a communicator, unless the user has chosen. */
+muster_status mu_nccl_connect_eagerly(void);
 /* A bound of 0 is NCCL's choice. */
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas);
 /* "NCCL 2.28.9". */

@@ -121,6 +121,7 @@ static void play(int rank) {
 
 static void fail_each_call(muster_status (*scenario)(const scene *), const char *version) {
     gpu_set_flavour(version, "auto");
+    mu_reserved_streams = 2;
     act = scenario;
     test_allow_seconds(600);
     for (failing_call = 1; failing_call == 1 || *(bool *)job_shared(); failing_call++)

@@ -203,6 +203,29 @@ GPU_TEST(a_pending_receive_holds_up_nothing_else, 3) {
     CHECK_OK(muster_group_close(group));
 }
 
+/* Enough lanes that the driver needs more streams than it starts with. */
+GPU_TEST_ONCE(lanes_are_made_while_receives_wait, 2) {
+    enum { GROUPS = 6 };
+    muster_group *groups[GROUPS] = {gpu_open()};
+    muster_work *works[GROUPS];
+    mu_stream *stream = gpu_stream();
+    char *data = gpu_filled(GROUPS, rank);
+    for (int i = 0; i < GROUPS; i++) {
+        if (i > 0)
+            CHECK_OK(muster_group_split(groups[0], 0, 0, &groups[i]));
+        if (rank == 1) {
+            works[i] = post(groups[i], false, data + i, 1);
+            CHECK_OK(muster_work_wait_stream(works[i], stream));
+        }
+        job_sync();
+    }
+    for (int i = 0; i < GROUPS; i++)
+        CHECK_OK(gpu_finish(rank == 1 ? works[i] : post(groups[i], true, data + i, 1)));
+    CHECK(gpu_holds(data, GROUPS, 0));
+    for (int i = 0; i < GROUPS; i++)
+        CHECK_OK(muster_group_close(groups[i]));
+}
+
 /* More than CUDA's launch queue holds, with no sender yet. */
 GPU_TEST_ONCE(many_posts_do_not_block_and_keep_their_order, 2) {
     enum { COUNT = 1500 };

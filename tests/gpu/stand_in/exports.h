@@ -26,6 +26,8 @@ int stand_in_device(void);
 mu_context *stand_in_context(void);
 void stand_in_adopt_context(mu_context *context);
 mu_event *stand_in_make_event(void);
+/* Counts streams in, or out. If the driver's pool must grow, that waits for all streams. */
+void stand_in_count_streams(int change);
 /* The device's thread calls `step` until it returns true. Kernels that share an `order` event run
  * one after another. `release` is called once no run or graph needs `arg`. */
 int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),

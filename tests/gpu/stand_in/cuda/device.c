@@ -83,6 +83,14 @@ static bool advance(mu_stream *stream) {
     return moved;
 }
 
+void device_remove_stream(mu_stream *stream) {
+    stream->destroyed = true;
+    if (mu_list_empty(&stream->commands)) {
+        mu_list_remove(&stream->link);
+        free(stream);
+    }
+}
+
 /* Returns whether anything is left to do. */
 static bool advance_all(bool *moved) {
     bool busy = false;
@@ -90,10 +98,8 @@ static bool advance_all(bool *moved) {
         mu_stream *stream = MU_CONTAINER(node, mu_stream, link);
         *moved |= advance(stream);
         busy |= !mu_list_empty(&stream->commands);
-        if (stream->destroyed && mu_list_empty(&stream->commands)) {
-            mu_list_remove(node);
-            free(stream);
-        }
+        if (stream->destroyed)
+            device_remove_stream(stream);
     }
     return busy;
 }

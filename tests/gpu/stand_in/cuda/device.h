@@ -69,6 +69,8 @@ int device_unlock(int result);
 /* Drops the lock until some command has ended. */
 void device_wait(void);
 mu_stream *device_add_stream(bool blocking);
+/* Once its commands are over. */
+void device_remove_stream(mu_stream *stream);
 mu_stream *device_resolve(mu_stream *stream);
 /* Queues a copy of the command, or captures it. */
 void device_queue(mu_stream *stream, command next);

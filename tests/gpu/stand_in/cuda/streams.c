@@ -3,8 +3,25 @@
 
 #include <stdlib.h>
 
+static void count_streams(int change) {
+    static int count;
+    static int capacity = 32;
+    count += change;
+    if (count > capacity) {
+        capacity *= 2;
+        device_await(NULL, false);
+    }
+}
+
+void stand_in_count_streams(int change) {
+    device_lock();
+    count_streams(change);
+    device_unlock(0);
+}
+
 int cuStreamCreateWithPriority(mu_stream **stream, unsigned flags, int priority) {
     BEGIN_CALL();
+    count_streams(1);
     *stream = device_add_stream(!(flags & MU_CUDA_STREAM_NON_BLOCKING));
     stand_in.live_objects++;
     stand_in.stream_priority = priority;
@@ -19,7 +36,8 @@ int cuStreamDestroy_v2(mu_stream *stream) {
     device_lock();
     if (stream->graph)
         stand_in_die("a stream was destroyed during its capture");
-    stream->destroyed = true;
+    count_streams(-1);
+    device_remove_stream(stream);
     stand_in.live_objects--;
     return device_unlock(RELEASED());
 }

@@ -28,7 +28,7 @@ static bool is_transfer(const request *call) {
 static bool is_connected(mu_nccl_comm *comm, const request *call, bool connect) {
     if (!is_transfer(call)) {
         bool *known = &comm->algorithms[call->kind][call->count < SMALL_BYTES];
-        bool was = *known || !version_from(22);
+        bool was = *known || !version_from(22) || !stand_in_setting("NCCL_RUNTIME_CONNECT", 1);
         *known |= connect;
         return was;
     }
@@ -52,6 +52,8 @@ static int connect_and_launch(mu_nccl_comm *comm) {
         if (!is_connected(comm, call, true) && !is_transfer(call) && result == MU_NCCL_SUCCESS)
             result = meet_all(comm);
     }
+    if (result != MU_NCCL_SUCCESS && !version_from(24))
+        stand_in_die("this version crashes when a collective fails to connect");
     for (const request *call = comm->requests; call < end && result == MU_NCCL_SUCCESS; call++)
         result = is_transfer(call) ? await_peer(comm, call) : result;
     if (result == MU_NCCL_SUCCESS)

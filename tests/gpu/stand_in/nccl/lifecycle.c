@@ -12,6 +12,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+enum { STREAMS_PER_COMM = 2 };
+
 /* An id names a memory file that its maker holds open until its own communicator is whole. */
 typedef struct location {
     pid_t pid;
@@ -103,6 +105,7 @@ static mu_nccl_comm *make_comm(int size, int rank, bool blocking) {
     comm->rank = rank;
     comm->blocking = blocking;
     comm->context = stand_in_context();
+    stand_in_count_streams(STREAMS_PER_COMM);
     comm->order = stand_in_make_event();
     return comm;
 }
@@ -243,6 +246,7 @@ void free_comm(mu_nccl_comm *comm) {
     }
     release_id(&comm->id);
     stand_in.registrations -= comm->registrations;
+    stand_in_count_streams(-STREAMS_PER_COMM);
     cuEventDestroy_v2(comm->order);
     free(comm->requests);
     free(comm);
