@@ -37,7 +37,9 @@ add_test(NAME gpu_without_poll_fails COMMAND gpu_without_poll launches_are_late)
 set_tests_properties(gpu_without_poll_fails PROPERTIES PASS_REGULAR_EXPRESSION "FAIL muster_reads")
 
 # On a real GPU. Plain ctest leaves these out; on-gpu.sh runs them.
+add_custom_target(gpu_tests)
 function(add_real_test name program)
+  add_dependencies(gpu_tests gpu_${program}_test)
   cmake_parse_arguments(PARSE_ARGV 2 test "" "" "ONLY;WITH")
   add_test(NAME real_${name} CONFIGURATIONS gpu COMMAND gpu_${program}_test ${test_ONLY})
   set_tests_properties(real_${name} PROPERTIES LABELS gpu ENVIRONMENT
