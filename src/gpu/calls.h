@@ -15,7 +15,7 @@ static inline mu_op *mu_next_entry(const mu_op *op, const mu_op *entry) {
 }
 
 #define MU_EACH_ENTRY(entry, op) \
-    for (mu_op *entry = mu_first_entry(op); entry; (entry) = mu_next_entry((op), entry))
+    for (mu_op * (entry) = mu_first_entry(op); (entry); (entry) = mu_next_entry((op), entry))
 
 /* In a pair's communicator, whichever ranks of the group they are. */
 enum { MU_SENDER, MU_RECEIVER };

@@ -26,7 +26,7 @@ static const mu_quirks versions[] = {
     {MU_NCCL_VERSION(2, 18, 0), false, true,   false,  false,  false,  false,  false,  false},
     {MU_NCCL_VERSION(2, 19, 0), false, true,   false,  true,   false,  false,  false,  false},
     {MU_NCCL_VERSION(2, 22, 0), false, true,   true,   true,   true,   false,  false,  false},
-    {MU_NCCL_VERSION(2, 23, 0), true,  true,   true,   true,   true,   true,   false,  false},
+    {MU_NCCL_VERSION(2, 23, 0), true,  true,   false,  true,   true,   true,   false,  false},
     {MU_NCCL_VERSION(2, 24, 0), true,  true,   false,  true,   true,   true,   true,   false},
     {MU_NCCL_VERSION(2, 27, 0), true,  false,  false,  true,   true,   true,   true,   false},
     {MU_NCCL_VERSION(2, 28, 7), true,  false,  false,  true,   true,   true,   true,   true},

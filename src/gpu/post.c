@@ -13,7 +13,7 @@ static mu_op *first_unit(mu_op *op) {
 }
 
 #define EACH_UNIT(unit, op) \
-    for (mu_op *unit = first_unit(op); unit; (unit) = mu_next_entry((op), unit))
+    for (mu_op * (unit) = first_unit(op); (unit); (unit) = mu_next_entry((op), unit))
 
 static mu_lane_kind lane_kind(const mu_gpu *gpu, const mu_op *unit) {
     if (!mu_kind_is_transfer(unit->signature.kind))

@@ -66,7 +66,7 @@ GPU_TEST(a_rank_that_never_calls_is_named_at_the_deadline, 2) {
 
 static void abort_two_groups(int rank, int first) {
     muster_group *groups[2] = {gpu_open(), NULL};
-    muster_work *works[2];
+    muster_work *works[2] = {NULL, NULL};
     CHECK_OK(muster_group_split(groups[0], 0, 0, &groups[1]));
     gpu_check_sum(groups[0]);
     gpu_check_sum(groups[1]);

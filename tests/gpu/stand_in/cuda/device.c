@@ -94,6 +94,7 @@ void device_remove_stream(mu_stream *stream) {
 /* Returns whether anything is left to do. */
 static bool advance_all(bool *moved) {
     bool busy = false;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a stream leaves the list before it is freed */
     MU_LIST_EACH(node, &streams) {
         mu_stream *stream = MU_CONTAINER(node, mu_stream, link);
         *moved |= advance(stream);

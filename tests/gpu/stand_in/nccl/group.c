@@ -52,7 +52,7 @@ static int connect_and_launch(mu_nccl_comm *comm) {
         if (!is_connected(comm, call, true) && !is_transfer(call) && result == MU_NCCL_SUCCESS)
             result = meet_all(comm);
     }
-    if (result != MU_NCCL_SUCCESS && !version_from(24))
+    if (result != MU_NCCL_SUCCESS && !version_from(23))
         stand_in_die("this version crashes when a collective fails to connect");
     for (const request *call = comm->requests; call < end && result == MU_NCCL_SUCCESS; call++)
         result = is_transfer(call) ? await_peer(comm, call) : result;
@@ -142,7 +142,7 @@ static int post(mu_nccl_comm *comm, mu_stream *stream, request call, const char 
     int admitted = admit(comm, stream, &call, name);
     int ended = end_group();
     /* The bug that muster was founded on. */
-    if (ended == MU_NCCL_IN_PROGRESS && is_transfer(&call) && !version_from(24))
+    if (ended == MU_NCCL_IN_PROGRESS && is_transfer(&call) && !version_from(23))
         return MU_NCCL_SUCCESS;
     return admitted != MU_NCCL_SUCCESS ? admitted : ended;
 }

@@ -99,7 +99,7 @@ int start_job(mu_nccl_comm *comm, int (*job)(mu_nccl_comm *)) {
     comm->job = job;
     comm->state = MU_NCCL_IN_PROGRESS;
     if (pthread_create(&comm->job_thread, NULL, run_job, comm) != 0)
-        return comm->state = SYSTEM_ERROR;
+        stand_in_die("a job's thread cannot start");
     comm->has_job = true;
     return MU_NCCL_IN_PROGRESS;
 }
