@@ -32,8 +32,10 @@ static inline void mu_list_remove(mu_list *node) {
 }
 
 /* The body may remove `node`, and no other. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `node`. */
 #define MU_LIST_EACH(node, head)                                                      \
     for (mu_list *node = (head)->next, *node##_next = (node)->next; (node) != (head); \
          (node) = node##_next, node##_next = (node)->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

@@ -32,6 +32,8 @@ typedef struct mu_engine {
     bool (*poll)(void *self);
     /* The group has broken. Called once, with the lock, before pending operations are failed. */
     void (*fail)(void *self);
+    /* An error is about to reach the program, which may exit at once. Called without the lock. */
+    void (*before_error)(void *self);
 } mu_engine;
 
 /* A thread that starts when it is first needed. */
@@ -51,12 +53,14 @@ struct mu_ledger {
     int rank;
     int size;
     int64_t timeout_ns;
-    int64_t last_look_ns; /* the clock as last read with the lock held */
-    mu_list pending;      /* in posting order; without parents */
+    _Atomic int64_t no_yield_until_ns;
+    int64_t fresh_ns; /* 0, or a reading of the clock too recent to be worth another */
+    mu_list pending;  /* in posting order; without parents */
     mu_list spare;
     uint64_t collectives_posted;
     uint64_t transfers_posted;
     uint64_t records_written;
+    _Atomic uint64_t records_over; /* all up to this one are done or failed */
     mu_record *records;
     mu_engine host;
     mu_engine device;
@@ -80,6 +84,7 @@ struct mu_ledger {
     int64_t suspected_ns; /* 0: no suspicion */
     mu_verdict suspicion;
     mu_verdict verdict;
+    char unfinished[MU_SUBJECT_CAPACITY + 32]; /* what was pending here when the group broke */
 };
 
 /* `ledger` starts as zero with its rank, size, timeout, name and settings filled in, and has one
@@ -131,6 +136,9 @@ void mu_ledger_suspect(mu_ledger *ledger, muster_status status, const char *form
 void mu_ledger_release_op(mu_op *op);
 
 /* ---- With the lock ---- */
+
+/* Lets the host backend finish what it can with the data that has already arrived. */
+void mu_ledger_drain(mu_ledger *ledger);
 
 void mu_ledger_fail_locked(mu_ledger *ledger, const mu_verdict *verdict);
 /* A copy of `call` from the pool, with one reference; NULL when out of memory. */

@@ -15,14 +15,22 @@ typedef struct mu_ledger mu_ledger;
 /* Submitted: on a GPU stream. Host operations skip that state. */
 typedef enum mu_op_state { MU_POSTED, MU_SUBMITTED, MU_DONE, MU_FAILED } mu_op_state;
 
-/* The fields that belong to the host backend. */
-typedef struct mu_host_part {
+/* What the host backend moves between two ranks: a transfer, or a step of a collective. */
+typedef struct mu_message {
     mu_list link;
-    size_t moved;    /* bytes of a large message so far */
-    uint32_t ticket; /* names a large message between its two ends */
-    uint32_t context;
-    bool finished;
-} mu_host_part;
+    mu_op *op;
+    char *data;
+    size_t bytes;
+    size_t moved;    /* of a large message, for its wire to count */
+    uint64_t ticket; /* names a large message between its two ends */
+    int peer;
+    uint8_t context; /* mu_context */
+    _Atomic bool finished;
+} mu_message;
+
+static inline void mu_message_set_finished(mu_message *message) {
+    atomic_store_explicit(&message->finished, true, memory_order_release);
+}
 
 struct muster_work {
     /* The call. Fixed once posted, except that matching replaces MUSTER_ANY_RANK. */
@@ -48,15 +56,16 @@ struct muster_work {
     mu_ledger *ledger;
     mu_list in_ledger;
     _Atomic mu_op_state state;
-    int parts;         /* still to finish: the host's, the device's, or a parent's children */
-    int references;    /* 0 for a blocking host call, which lives on its caller's stack */
-    uint64_t sequence; /* from 1; collectives and transfers count apart */
+    _Atomic bool awaited; /* its handle has been waited on; for diagnosis */
+    int parts;            /* still to finish: the host's, the device's, or a parent's children */
+    int references;       /* 0 for a blocking host call, which lives on its caller's stack */
+    uint64_t sequence;    /* from 1; collectives and transfers count apart */
     uint64_t record;
     int64_t posted_ns;
     void (*callback)(muster_status, void *);
     void *callback_arg;
 
-    mu_host_part host;
+    mu_message host; /* a collective uses only its link and `finished` */
     mu_device_part device;
 };
 
@@ -98,7 +107,7 @@ static inline mu_block mu_op_out_block(const mu_op *op, int rank) {
     return mu_op_block(op, op->out_starts, rank);
 }
 
-/* All that this rank reads and writes. */
+/* All that this rank reads and writes, once `ledger` is set. */
 size_t mu_op_in_bytes(const mu_op *op);
 size_t mu_op_out_bytes(const mu_op *op);
 

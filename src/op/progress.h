@@ -15,6 +15,9 @@ muster_status mu_progress_finish_call(mu_op *op);
 
 /* With the lock, before posting work that its caller will not wait for. */
 muster_status mu_progress_start(mu_ledger *ledger);
-void mu_progress_stop(mu_ledger *ledger);
+/* With the lock, after posting such work. */
+void mu_progress_nudge(mu_ledger *ledger);
+/* Once nothing is pending: ends the background thread, and lets blocked callers leave. */
+void mu_progress_stop(mu_ledger *ledger, int64_t deadline);
 
 #endif

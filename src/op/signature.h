@@ -24,6 +24,7 @@ typedef enum mu_kind {
     MU_SUBGROUP,
     MU_BATCH,
     MU_COALESCE,
+    MU_OPEN,
     MU_KIND_COUNT
 } mu_kind;
 

@@ -1,0 +1,242 @@
+#include "op/ledger.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "op/callback.h"
+
+#include <stdlib.h>
+
+muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledger)) {
+    mu_text label = MU_TEXT(ledger->label);
+    mu_text_add_quoted(&label, ledger->name);
+    mu_list_init(&ledger->pending);
+    mu_list_init(&ledger->spare);
+    mu_list_init(&ledger->callbacks);
+    ledger->bell = &ledger->own_bell;
+    ledger->machine_failed = &ledger->own_failed;
+    ledger->references = 1;
+    ledger->destroy = destroy;
+    ledger->records = calloc(MU_RECORD_COUNT, sizeof *ledger->records);
+    return ledger->records ? MUSTER_OK : mu_out_of_memory();
+}
+
+void mu_ledger_free(mu_ledger *ledger) {
+    MU_LIST_EACH(node, &ledger->spare) {
+        free(MU_CONTAINER(node, mu_op, in_ledger));
+    }
+    free(ledger->records);
+}
+
+void mu_ledger_retain(mu_ledger *ledger) {
+    mu_ledger_lock(ledger);
+    ledger->references++;
+    mu_ledger_unlock(ledger);
+}
+
+static void release_and_unlock(mu_ledger *ledger) {
+    bool last = --ledger->references == 0;
+    mu_ledger_unlock(ledger);
+    if (last)
+        ledger->destroy(ledger);
+}
+
+void mu_ledger_release(mu_ledger *ledger) {
+    mu_ledger_lock(ledger);
+    release_and_unlock(ledger);
+}
+
+void mu_ledger_wake(mu_ledger *ledger) {
+    mu_bell_ring(ledger->bell);
+}
+
+mu_op *mu_ledger_copy_op(mu_ledger *ledger, const mu_op *call) {
+    mu_op *op = NULL;
+    if (mu_list_empty(&ledger->spare)) {
+        op = malloc(sizeof *op);
+        if (!op)
+            return NULL;
+    } else {
+        op = MU_CONTAINER(ledger->spare.previous, mu_op, in_ledger);
+        mu_list_remove(&op->in_ledger);
+    }
+    *op = *call;
+    op->references = 1;
+    return op;
+}
+
+void mu_ledger_hold_op(mu_op *op) {
+    op->references++;
+}
+
+static void recycle(mu_op *op) {
+    free(op->in_starts);
+    mu_list_append(&op->ledger->spare, &op->in_ledger);
+}
+
+void mu_ledger_drop_op(mu_op *op) {
+    if (--op->references > 0)
+        return;
+    for (mu_op *child = op->first_child; child; child = child->next_sibling) {
+        child->parent = NULL;
+        if (--child->references == 0)
+            recycle(child);
+    }
+    recycle(op);
+}
+
+void mu_ledger_release_op(mu_op *op) {
+    mu_ledger *ledger = op->ledger;
+    mu_ledger_lock(ledger);
+    mu_ledger_drop_op(op);
+    release_and_unlock(ledger);
+}
+
+/* NULL for a parent, which has none, and once the ring has moved on. */
+static mu_record *record_of(const mu_op *op) {
+    mu_record *record = &op->ledger->records[op->record % MU_RECORD_COUNT];
+    return op->record != 0 && record->id == op->record ? record : NULL;
+}
+
+static bool is_parent(const mu_op *op) {
+    return op->signature.kind == MU_BATCH || op->signature.kind == MU_COALESCE;
+}
+
+static void count_pending(const mu_op *op, int change) {
+    if (mu_op_on_device(op))
+        op->ledger->device_pending += change;
+    if (mu_op_on_device(op) || op->has_handle)
+        op->ledger->unattended += change;
+}
+
+void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts) {
+    op->parts = parts;
+    op->references += op->references > 0;
+    if (is_parent(op))
+        return;
+    if (mu_kind_is_transfer(op->signature.kind))
+        op->sequence = ++ledger->transfers_posted;
+    else if (mu_kinds[op->signature.kind].collective)
+        op->sequence = ++ledger->collectives_posted;
+    op->record = ++ledger->records_written;
+    ledger->records[op->record % MU_RECORD_COUNT] = (mu_record){
+        .signature = op->signature, .sequence = op->sequence, .peer = op->peer, .id = op->record};
+    mu_list_append(&ledger->pending, &op->in_ledger);
+    count_pending(op, 1);
+}
+
+static int64_t read_clock(const mu_ledger *ledger) {
+    return ledger->fresh_ns ? ledger->fresh_ns : mu_now();
+}
+
+void mu_ledger_stamp(mu_op *op) {
+    if (op->posted_ns)
+        return;
+    mu_record *record = record_of(op);
+    op->posted_ns = read_clock(op->ledger);
+    if (record)
+        record->posted_ns = op->posted_ns;
+}
+
+static void set_state(mu_op *op, mu_op_state state) {
+    atomic_store_explicit(&op->state, state, memory_order_release);
+}
+
+void mu_ledger_mark_submitted(mu_op *op) {
+    mu_record *record = record_of(op);
+    if (mu_op_is_over(op))
+        return;
+    if (record)
+        record->state = MU_SUBMITTED;
+    set_state(op, MU_SUBMITTED);
+    mu_bell_ring_fenced(op->ledger->bell);
+}
+
+static void record_end(mu_op *op, mu_op_state state) {
+    mu_record *record = record_of(op);
+    int64_t now = read_clock(op->ledger);
+    op->posted_ns = op->posted_ns ? op->posted_ns : now;
+    if (record) {
+        record->posted_ns = op->posted_ns;
+        record->ended_ns = now;
+        record->peer = op->peer;
+        record->state = state;
+    }
+}
+
+static void publish_end(mu_op *op, mu_op_state state) {
+    bool pooled = op->references > 0;
+    if (MU_UNLIKELY(op->callback))
+        mu_callback_queue(op);
+    /* A blocked caller may return, and its operation vanish, as soon as this is stored. */
+    set_state(op, state);
+    if (pooled)
+        mu_ledger_drop_op(op);
+}
+
+static mu_op *oldest_pending(const mu_ledger *ledger) {
+    return mu_list_empty(&ledger->pending) ? NULL
+                                           : MU_CONTAINER(ledger->pending.next, mu_op, in_ledger);
+}
+
+static void end(mu_op *op, mu_op_state state) {
+    mu_ledger *ledger = op->ledger;
+    mu_op *parent = op->parent;
+    if (!is_parent(op)) {
+        mu_list_remove(&op->in_ledger);
+        count_pending(op, -1);
+        record_end(op, state);
+    }
+    publish_end(op, state);
+    /* Children fail all at once, so the last one's state is the parent's. */
+    if (parent && --parent->parts == 0)
+        publish_end(parent, state);
+    const mu_op *oldest = oldest_pending(ledger);
+    atomic_store_explicit(&ledger->records_over,
+                          oldest ? oldest->record - 1 : ledger->records_written,
+                          memory_order_release);
+    mu_bell_ring_fenced(ledger->bell);
+}
+
+void mu_ledger_finish_part(mu_op *op) {
+    if (!mu_op_is_over(op) && --op->parts == 0)
+        end(op, MU_DONE);
+}
+
+void mu_ledger_drain(mu_ledger *ledger) {
+    enum { MOST_PASSES = 256 };
+    for (int pass = 0; pass < MOST_PASSES && ledger->host.poll; pass++) {
+        if (!ledger->host.poll(ledger->host.self))
+            return;
+    }
+}
+
+static void note_unfinished(mu_ledger *ledger) {
+    mu_text text = MU_TEXT(ledger->unfinished);
+    const mu_op *oldest = oldest_pending(ledger);
+    int others = -1;
+    MU_LIST_EACH(node, &ledger->pending) {
+        others++;
+    }
+    if (oldest)
+        mu_text_add_call(&text, &oldest->signature, oldest->sequence, oldest->peer);
+    if (others > 0)
+        mu_text_add(&text, " and %d more", others);
+}
+
+void mu_ledger_fail_locked(mu_ledger *ledger, const mu_verdict *verdict) {
+    const mu_engine *engines[] = {&ledger->health, &ledger->host, &ledger->device};
+    if (mu_ledger_failure(ledger))
+        return;
+    ledger->verdict = *verdict;
+    note_unfinished(ledger);
+    *ledger->machine_failed = 1;
+    atomic_store_explicit(&ledger->failure, (muster_status)verdict->status, memory_order_release);
+    for (size_t i = 0; i < MU_LENGTH(engines); i++) {
+        if (engines[i]->fail)
+            engines[i]->fail(engines[i]->self);
+    }
+    MU_LIST_EACH(node, &ledger->pending) {
+        end(MU_CONTAINER(node, mu_op, in_ledger), MU_FAILED);
+    }
+    mu_ledger_wake(ledger);
+}

@@ -1,0 +1,255 @@
+#include "op/progress.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+
+#include <sched.h>
+
+enum { POLLS_PER_BURST = 32, SMALL_COUNT = 256 };
+#define LONGEST_SPIN (20 * MU_US)
+#define SPIN_WITHOUT_YIELD (5 * MU_US)
+#define SLEEP_AFTER (500 * MU_US)
+/* A yield that takes this long ran another thread... */
+#define SHARED_CORE (3 * MU_US)
+/* ...and this long, one that does not give the core back. */
+#define HOGGED_CORE (500 * MU_US)
+#define NO_YIELD_SPAN (20 * MU_MS)
+#define LONGEST_DEVICE_NAP MU_MS
+/* While work comes and goes, the background thread naps, so that posting need not wake it. */
+#define NAP (200 * MU_US)
+enum { NAPS_BEFORE_PARKING = 100 };
+
+typedef struct goal {
+    bool (*reached)(const void *arg);
+    const void *arg;
+} goal;
+
+static int64_t spin_ns(const mu_ledger *ledger) {
+    return atomic_load_explicit(&ledger->spin_ns, memory_order_relaxed);
+}
+
+static bool poll_host(mu_ledger *ledger) {
+    return ledger->host.poll && ledger->host.poll(ledger->host.self);
+}
+
+static bool poll_device(mu_ledger *ledger) {
+    return ledger->device_pending > 0 && ledger->device.poll &&
+           ledger->device.poll(ledger->device.self);
+}
+
+/* Keeps the lock across polls, which saves two atomic instructions each, until somebody else asks
+ * for it. */
+static inline bool poll_burst(mu_ledger *ledger, goal wanted) {
+    int polls = spin_ns(ledger) > 0 && ledger->device_pending == 0 ? POLLS_PER_BURST : 1;
+    bool moved = false;
+    for (;;) {
+        bool moved_now = poll_host(ledger);
+        moved |= moved_now;
+        if (wanted.reached(wanted.arg) || --polls == 0 ||
+            atomic_load_explicit(&ledger->lock.waiters, memory_order_relaxed))
+            return moved;
+        if (!moved_now)
+            mu_cpu_relax();
+    }
+}
+
+static bool poll_all(mu_ledger *ledger, goal wanted) {
+    bool moved = false;
+    if (mu_lock_try(&ledger->lock)) {
+        moved = poll_burst(ledger, wanted);
+        mu_ledger_unlock(ledger);
+    } else {
+        mu_cpu_relax();
+    }
+    return poll_device(ledger) || moved;
+}
+
+/* Spinning pays only on a core that nobody else wants. How long a yield takes tells which kind
+ * this is, with no setting and whatever else the machine runs. */
+static void yield_and_learn(mu_ledger *ledger, int64_t start) {
+    sched_yield();
+    int64_t took = mu_now() - start;
+    int64_t spin = took > SHARED_CORE ? 0 : MU_MIN(2 * spin_ns(ledger) + MU_US / 4, LONGEST_SPIN);
+    atomic_store_explicit(&ledger->spin_ns, spin, memory_order_relaxed);
+    if (took > HOGGED_CORE)
+        ledger->no_yield_until_ns = start + took + NO_YIELD_SPAN;
+}
+
+static bool has_host_work_unattended(const mu_ledger *ledger) {
+    return ledger->unattended > ledger->device_pending;
+}
+
+static void sleep_on_bell(mu_ledger *ledger, goal wanted, int64_t until) {
+    mu_bell *bell = ledger->bell;
+    uint32_t ticket = mu_bell_arm(bell);
+    mu_ledger_lock(ledger);
+    bool moved = poll_host(ledger) || bell != ledger->bell;
+    mu_ledger_unlock(ledger);
+    if (!moved && !wanted.reached(wanted.arg))
+        mu_bell_sleep(bell, ticket, until);
+}
+
+/* No bell rings for a kernel, so device work is looked at after a nap. If there is nothing else,
+ * the bell stays unarmed: a peer would pay a system call for it while submitting. */
+static void rest(mu_ledger *ledger, goal wanted, int64_t idle_ns, int64_t now, int64_t deadline) {
+    if (ledger->device_pending == 0) {
+        sleep_on_bell(ledger, wanted, deadline);
+        return;
+    }
+    int64_t until = MU_MIN(deadline, now + MU_MIN(idle_ns / 8, LONGEST_DEVICE_NAP));
+    if (has_host_work_unattended(ledger))
+        sleep_on_bell(ledger, wanted, until);
+    else
+        mu_sleep_until(until);
+}
+
+static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool may_yield) {
+    int64_t idle_since = 0;
+    for (;;) {
+        bool moved = poll_all(ledger, wanted);
+        if (wanted.reached(wanted.arg))
+            return true;
+        int64_t now = mu_now();
+        if (now >= deadline)
+            return false;
+        if (moved || !idle_since)
+            idle_since = now;
+        int64_t idle_ns = now - idle_since;
+        bool yields = may_yield && now >= ledger->no_yield_until_ns;
+        if (moved || idle_ns < (yields ? spin_ns(ledger) : SPIN_WITHOUT_YIELD))
+            continue;
+        if (yields && idle_ns < SLEEP_AFTER)
+            yield_and_learn(ledger, now);
+        else
+            rest(ledger, wanted, idle_ns, now, deadline);
+    }
+}
+
+/* The caller has counted itself among the drivers. Close waits for that count, so it goes last. */
+static void stop_driving(mu_ledger *ledger) {
+    if (ledger->unattended > 0)
+        mu_bell_ring(&ledger->progress.bell);
+    ledger->drivers--;
+}
+
+bool mu_progress_until(mu_ledger *ledger, bool (*reached)(const void *arg), const void *arg,
+                       int64_t deadline) {
+    if (reached(arg))
+        return true;
+    ledger->drivers++;
+    bool in_time = drive(ledger, (goal){reached, arg}, deadline, true);
+    stop_driving(ledger);
+    return in_time;
+}
+
+static bool is_over(const void *op) {
+    return mu_op_is_over(op);
+}
+
+static bool is_submitted(const void *op) {
+    return mu_op_get_state(op) >= MU_SUBMITTED;
+}
+
+static muster_status outcome(const mu_op *op) {
+    return mu_op_get_state(op) == MU_FAILED ? mu_ledger_report(op->ledger, op) : MUSTER_OK;
+}
+
+muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline) {
+    atomic_store_explicit(&op->awaited, true, memory_order_relaxed);
+    if (!mu_progress_until(op->ledger, state >= MU_DONE ? is_over : is_submitted, op, deadline))
+        return MUSTER_PENDING;
+    return outcome(op);
+}
+
+muster_status mu_progress_finish_call(mu_op *op) {
+    mu_ledger *ledger = op->ledger;
+    goal wanted = {is_over, op};
+    if (!mu_op_is_over(op)) {
+        mu_ledger_stamp(op);
+        ledger->fresh_ns = op->signature.count <= SMALL_COUNT ? op->posted_ns : 0;
+        poll_burst(ledger, wanted);
+        ledger->fresh_ns = 0;
+    }
+    if (MU_LIKELY(mu_op_get_state(op) == MU_DONE)) {
+        mu_ledger_unlock(ledger);
+        return MUSTER_OK;
+    }
+    ledger->drivers++;
+    mu_ledger_unlock(ledger);
+    drive(ledger, wanted, MU_NEVER, true);
+    muster_status status = outcome(op);
+    if (status != MUSTER_OK)
+        ledger->health.before_error(ledger->health.self);
+    stop_driving(ledger);
+    return status;
+}
+
+static bool is_not_needed(const void *arg) {
+    const mu_ledger *ledger = arg;
+    return !has_host_work_unattended(ledger) || ledger->drivers > 0 || ledger->stopping;
+}
+
+/* With a caller driving, it parks only for a while: that caller rings just before it stops being
+ * counted, so the ring can come too early. */
+static void park(mu_ledger *ledger) {
+    uint32_t ticket = mu_bell_arm(&ledger->progress.bell);
+    if (ledger->stopping || (ledger->unattended > 0 && ledger->drivers == 0))
+        return;
+    mu_bell_sleep(&ledger->progress.bell, ticket,
+                  ledger->unattended > 0 ? mu_now() + 50 * MU_MS : MU_NEVER);
+}
+
+static void attend_device(mu_ledger *ledger) {
+    mu_ledger_lock(ledger);
+    mu_ledger_drain(ledger);
+    mu_ledger_unlock(ledger);
+    poll_device(ledger);
+    mu_sleep_until(mu_now() + LONGEST_DEVICE_NAP);
+}
+
+static void *run_in_background(void *arg) {
+    mu_ledger *ledger = arg;
+    for (int naps = 0; !ledger->stopping;) {
+        if (!is_not_needed(ledger)) {
+            drive(ledger, (goal){is_not_needed, ledger}, MU_NEVER, false);
+            naps = 0;
+        } else if (ledger->device_pending > 0 && ledger->drivers == 0) {
+            attend_device(ledger);
+            naps = 0;
+        } else if (naps++ < NAPS_BEFORE_PARKING) {
+            mu_sleep_until(mu_now() + NAP);
+        } else {
+            int64_t parked = mu_now();
+            park(ledger);
+            if (mu_now() - parked < NAP * NAPS_BEFORE_PARKING)
+                naps = 0;
+        }
+    }
+    mu_ledger_release(ledger);
+    return NULL;
+}
+
+muster_status mu_progress_start(mu_ledger *ledger) {
+    if (MU_LIKELY(ledger->progress.thread.started))
+        return MUSTER_OK;
+    MU_TRY(mu_thread_start(&ledger->progress.thread, "muster-progress", run_in_background, ledger));
+    ledger->references++;
+    return MUSTER_OK;
+}
+
+void mu_progress_nudge(mu_ledger *ledger) {
+    /* `unattended` rose by a read-modify-write, which is the fence. */
+    if (ledger->unattended > 0)
+        mu_bell_ring_fenced(&ledger->progress.bell);
+    /* It may be asleep on the group's bell, in the belief that nothing can move. */
+    mu_bell_ring_fenced(ledger->bell);
+}
+
+void mu_progress_stop(mu_ledger *ledger, int64_t deadline) {
+    ledger->stopping = true;
+    mu_bell_ring(&ledger->progress.bell);
+    mu_ledger_wake(ledger);
+    mu_thread_join_until(&ledger->progress.thread, deadline);
+    while (ledger->drivers > 0 && mu_now() < deadline)
+        mu_sleep_until(mu_now() + NAP);
+}

@@ -1,0 +1,130 @@
+#include "op/signature.h"
+
+#include <inttypes.h>
+
+#define NONE \
+    { MU_NO_BLOCK, false }
+#define ONE \
+    { MU_ONE_BLOCK, false }
+#define EACH \
+    { MU_BLOCK_PER_RANK, false }
+#define ONE_AT_ROOT \
+    { MU_ONE_BLOCK, true }
+#define EACH_AT_ROOT \
+    { MU_BLOCK_PER_RANK, true }
+
+const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
+    [MU_SEND] = {"send", false, false, ONE, NONE},
+    [MU_RECV] = {"recv", false, false, NONE, ONE},
+    [MU_BARRIER] = {"barrier", true, false, NONE, NONE},
+    [MU_BROADCAST] = {"broadcast", true, false, ONE_AT_ROOT, ONE},
+    [MU_ALL_REDUCE] = {"all_reduce", true, true, ONE, ONE},
+    [MU_REDUCE] = {"reduce", true, true, ONE, ONE_AT_ROOT},
+    [MU_REDUCE_SCATTER] = {"reduce_scatter", true, true, EACH, ONE},
+    [MU_ALL_GATHER] = {"all_gather", true, false, ONE, EACH},
+    [MU_GATHER] = {"gather", true, false, ONE, EACH_AT_ROOT},
+    [MU_SCATTER] = {"scatter", true, false, EACH_AT_ROOT, ONE},
+    [MU_ALL_TO_ALL] = {"all_to_all", true, false, EACH, EACH},
+    [MU_SPLIT] = {"split", true, false, NONE, NONE},
+    [MU_GROW] = {"grow", true, false, NONE, NONE},
+    [MU_SUBGROUP] = {"subgroup", false, false, NONE, NONE},
+    [MU_BATCH] = {"batch", false, false, NONE, NONE},
+    [MU_COALESCE] = {"coalesce", false, false, NONE, NONE},
+    [MU_OPEN] = {"open", false, false, NONE, NONE},
+};
+
+const mu_dtype_info mu_dtypes[MU_DTYPE_COUNT] = {
+    [MUSTER_I8] = {"i8", 1, false},        [MUSTER_U8] = {"u8", 1, false},
+    [MUSTER_I16] = {"i16", 2, false},      [MUSTER_I32] = {"i32", 4, false},
+    [MUSTER_U32] = {"u32", 4, false},      [MUSTER_I64] = {"i64", 8, false},
+    [MUSTER_U64] = {"u64", 8, false},      [MUSTER_F16] = {"f16", 2, true},
+    [MUSTER_BF16] = {"bf16", 2, true},     [MUSTER_F32] = {"f32", 4, true},
+    [MUSTER_F64] = {"f64", 8, true},       [MUSTER_F8E4M3] = {"f8e4m3", 1, true},
+    [MUSTER_F8E5M2] = {"f8e5m2", 1, true}, [MUSTER_BOOL] = {"bool", 1, false},
+};
+
+size_t muster_dtype_size(muster_dtype dtype) {
+    return (unsigned)dtype < MU_DTYPE_COUNT ? mu_dtypes[dtype].size : 0;
+}
+
+const char *muster_dtype_name(muster_dtype dtype) {
+    return (unsigned)dtype < MU_DTYPE_COUNT ? mu_dtypes[dtype].name : NULL;
+}
+
+const char *muster_op_name(muster_op op) {
+    static const char *const names[MU_OP_COUNT] = {"sum", "prod", "min", "max",
+                                                   "avg", "band", "bor", "bxor"};
+    return (unsigned)op < MU_OP_COUNT ? names[op] : NULL;
+}
+
+bool mu_signature_is_valid(const mu_signature *signature) {
+    return signature->kind < MU_KIND_COUNT && signature->dtype < MU_DTYPE_COUNT &&
+           signature->op < MU_OP_COUNT;
+}
+
+static void add_name(mu_text *text, const mu_signature *signature) {
+    mu_text_add(text, "%s%s", mu_kinds[signature->kind].name,
+                signature->flags & MU_UNEVEN ? "_v" : "");
+}
+
+void mu_text_add_call(mu_text *text, const mu_signature *signature, uint64_t sequence, int peer) {
+    add_name(text, signature);
+    if (sequence > 0)
+        mu_text_add(text, " #%" PRIu64, sequence);
+    if (!mu_kind_is_transfer(signature->kind))
+        return;
+    if (peer == MUSTER_ANY_RANK)
+        mu_text_add(text, " from any rank");
+    else
+        mu_text_add(text, " %s rank %d", signature->kind == MU_SEND ? "to" : "from", peer);
+    if (signature->tag != 0)
+        mu_text_add(text, " (tag %d)", signature->tag);
+}
+
+static bool kinds_differ(const mu_signature *a, const mu_signature *b) {
+    bool are_transfers = mu_kind_is_transfer(a->kind) && mu_kind_is_transfer(b->kind);
+    return !are_transfers && (a->kind != b->kind || ((a->flags ^ b->flags) & MU_UNEVEN));
+}
+
+static void add_data_difference(mu_text *text, const mu_signature *mine,
+                                const mu_signature *other) {
+    const char *dtype = mu_dtypes[mine->dtype].name;
+    if (mine->kind == MU_GROW)
+        mu_text_add(text, "new_size %" PRIu64, mine->count);
+    else if (!(mine->flags & MU_UNEVEN))
+        mu_text_add(text, "%" PRIu64 " x %s", mine->count, dtype);
+    else if (mine->digest == other->digest)
+        mu_text_add(text, "%s", dtype);
+    else
+        mu_text_add(text, "counts that total %" PRIu64 " x %s (checksum %04x)", mine->count, dtype,
+                    (unsigned)(mine->digest & 0xffff));
+}
+
+/* Gives what goes before the next field. */
+static const char *next_field(int *fields) {
+    return (*fields)++ ? " and " : "passed ";
+}
+
+void mu_text_add_difference(mu_text *text, const mu_signature *mine, const mu_signature *other) {
+    int fields = 0;
+    if (kinds_differ(mine, other)) {
+        mu_text_add(text, "called ");
+        add_name(text, mine);
+        return;
+    }
+    if (mine->count != other->count || mine->dtype != other->dtype ||
+        ((mine->flags & MU_UNEVEN) && mine->digest != other->digest)) {
+        mu_text_add(text, "%s", next_field(&fields));
+        add_data_difference(text, mine, other);
+    }
+    if (mine->op != other->op)
+        mu_text_add(text, "%sop %s", next_field(&fields), muster_op_name(mine->op));
+    if (mine->root != other->root)
+        mu_text_add(text, "%s%s %d", next_field(&fields),
+                    mu_kind_is_transfer(mine->kind) ? "tag" : "root", mine->root);
+    if ((mine->flags ^ other->flags) & MU_ON_DEVICE)
+        mu_text_add(text, "%s%s buffers", next_field(&fields),
+                    mine->flags & MU_ON_DEVICE ? "device" : "host");
+    if (fields == 0)
+        mu_text_add(text, "%s", mine->digest ? "coalesced it with others" : "called it alone");
+}
