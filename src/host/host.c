@@ -1,0 +1,185 @@
+#include "host/host.h"
+
+#include "base/error.h"
+#include "host/shm/board.h"
+#include "host/shm/channels.h"
+#include "host/shm/sentinel.h"
+
+#include <stdlib.h>
+
+struct mu_host {
+    mu_ledger *ledger;
+    mu_health *health;
+    mu_match *match;
+    mu_wire *channels;
+    bool running; /* from when all have formed until the group fails or closes */
+    /* Collectives run one at a time, in order: the announced ones, then the waiting ones. */
+    mu_list announced;
+    mu_list waiting;
+    mu_op *current;
+    mu_board board;
+    mu_segment segment;
+    mu_sentinel sentinel;
+};
+
+static mu_op *first_of(const mu_list *queue) {
+    return MU_CONTAINER(queue->next, mu_op, host.link);
+}
+
+static void announce_waiting(mu_host *host) {
+    while (!mu_list_empty(&host->waiting)) {
+        mu_op *op = first_of(&host->waiting);
+        if (!mu_board_is_signature_only(op) || !mu_board_is_signature_only(host->current) ||
+            !mu_board_announce(&host->board, op))
+            return;
+        mu_list_remove(&op->host.link);
+        mu_list_append(&host->announced, &op->host.link);
+    }
+}
+
+static void start_collective(mu_host *host, mu_op *op) {
+    host->current = op;
+    mu_board_start(&host->board, op, op, mu_op_out_bytes(op));
+}
+
+static void start_next_collective(mu_host *host) {
+    mu_list *queue = mu_list_empty(&host->announced) ? &host->waiting : &host->announced;
+    if (mu_list_empty(queue))
+        return;
+    mu_op *op = first_of(queue);
+    mu_list_remove(&op->host.link);
+    start_collective(host, op);
+    announce_waiting(host);
+}
+
+static bool advance_collectives(mu_host *host) {
+    bool moved = false;
+    while (host->current && mu_board_advance(&host->board)) {
+        moved = true;
+        if (host->board.op)
+            break;
+        mu_op *op = host->current;
+        host->current = NULL;
+        mu_message_set_finished(&op->host);
+        mu_ledger_finish_part(op);
+        start_next_collective(host);
+        if (host->current && !mu_board_is_signature_only(host->current))
+            break;
+    }
+    mu_board_ring(&host->board);
+    return moved;
+}
+
+static bool poll_host(void *self) {
+    mu_host *host = self;
+    if (MU_UNLIKELY(!host->running))
+        return false;
+    bool moved = advance_collectives(host);
+    if (MU_UNLIKELY(!host->running))
+        return true;
+    moved |= host->channels->poll(host->channels);
+    return (host->running && mu_match_poll(host->match)) || moved;
+}
+
+/* Shared memory moves only when polled, so no buffer is touched after this. */
+static void stop_running(void *self) {
+    ((mu_host *)self)->running = false;
+}
+
+muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **host) {
+    mu_host *self = *host = calloc(1, sizeof *self);
+    if (!self)
+        return mu_out_of_memory();
+    self->ledger = ledger;
+    self->health = health;
+    mu_list_init(&self->announced);
+    mu_list_init(&self->waiting);
+    ledger->host = (mu_engine){.self = self, .poll = poll_host, .fail = stop_running};
+    self->match = mu_match_create(ledger, health);
+    return self->match ? MUSTER_OK : mu_out_of_memory();
+}
+
+muster_status mu_host_form(mu_host *host) {
+    MU_TRY(mu_segment_join(&host->segment, host->ledger, host->health));
+    MU_TRY(mu_board_init(&host->board, &host->segment, host->health));
+    MU_TRY(mu_sentinel_start(&host->sentinel, &host->segment, host->health));
+    if (host->segment.count < host->ledger->size)
+        return mu_error(MUSTER_ERR_RENDEZVOUS, "the ranks are not all on one machine");
+    host->channels = mu_channels_create(&host->segment, host->match);
+    return host->channels ? MUSTER_OK : mu_out_of_memory();
+}
+
+void mu_host_begin(mu_host *host) {
+    mu_ledger *ledger = host->ledger;
+    const mu_segment *segment = &host->segment;
+    for (int index = 0; index < segment->count; index++)
+        mu_match_set_wire(host->match, segment->ranks[index], host->channels);
+    if (ledger->own_failed)
+        *mu_segment_failed_flag(segment) = 1;
+    ledger->machine_failed = mu_segment_failed_flag(segment);
+    ledger->bell = &mu_segment_head(segment, segment->index)->bell;
+    mu_bell_ring(&ledger->own_bell);
+    host->running = true;
+    start_next_collective(host);
+    mu_host_settle(host);
+}
+
+muster_status mu_host_close(mu_host *host, int64_t deadline) {
+    (void)deadline;
+    mu_ledger_lock(host->ledger);
+    stop_running(host);
+    mu_ledger_unlock(host->ledger);
+    mu_sentinel_stop(&host->sentinel);
+    return MUSTER_OK;
+}
+
+void mu_host_destroy(mu_host *host) {
+    if (!host)
+        return;
+    free(host->channels);
+    mu_board_free(&host->board);
+    mu_segment_free(&host->segment);
+    mu_match_destroy(host->match);
+    free(host);
+}
+
+static void submit_transfer(mu_host *host, mu_op *op) {
+    bool sends = op->signature.kind == MU_SEND;
+    mu_message *message = &op->host;
+    message->op = op;
+    message->peer = op->peer;
+    if (mu_op_on_device(op)) {
+        message->context = MU_CONTEXT_DEVICE;
+    } else {
+        message->context = MU_CONTEXT_TRANSFER;
+        message->data = sends ? (char *)op->in : op->out;
+        message->bytes = op->signature.count * mu_op_element_size(op);
+    }
+    if (sends)
+        mu_match_send(host->match, message);
+    else
+        mu_match_recv(host->match, message);
+}
+
+void mu_host_submit(mu_host *host, mu_op *op) {
+    if (mu_kind_is_transfer(op->signature.kind)) {
+        submit_transfer(host, op);
+    } else if (host->running && !host->current) {
+        start_collective(host, op);
+    } else {
+        mu_list_append(&host->waiting, &op->host.link);
+        if (host->running)
+            announce_waiting(host);
+    }
+}
+
+void mu_host_settle(mu_host *host) {
+    poll_host(host);
+}
+
+const char *mu_host_transport(const mu_host *host, int peer) {
+    const mu_wire *wire = mu_match_wire(host->match, peer);
+    if (peer == host->ledger->rank)
+        return "self";
+    return wire ? wire->name : "none";
+}

@@ -1,0 +1,25 @@
+/* The host backend of one group. It moves host buffers, and checks the calls of GPU operations. */
+#ifndef MU_HOST_HOST_H
+#define MU_HOST_HOST_H
+
+#include "health/health.h"
+
+typedef struct mu_host mu_host;
+
+muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **host);
+/* On the forming thread, once the ranks have met. Blocks. */
+muster_status mu_host_form(mu_host *host);
+/* With the ledger's lock, once all ranks have formed: what was posted meanwhile begins to move. */
+void mu_host_begin(mu_host *host);
+/* Once nothing is pending, and before the peers are told. Ends by the deadline. */
+muster_status mu_host_close(mu_host *host, int64_t deadline);
+void mu_host_destroy(mu_host *host);
+
+/* With the ledger's lock. Takes over one part of a posted operation, and does what can be done at
+ * once. The caller polls the backend before it drops the lock, or else calls mu_host_settle. */
+void mu_host_submit(mu_host *host, mu_op *op);
+void mu_host_settle(mu_host *host);
+/* With the ledger's lock. For muster_group_transport. */
+const char *mu_host_transport(const mu_host *host, int peer);
+
+#endif

@@ -1,0 +1,33 @@
+#include "host/mismatch.h"
+
+#include <inttypes.h>
+
+static void add_data(mu_text *text, const mu_signature *signature, bool with_tag) {
+    mu_text_add(text, "%" PRIu64 " x %s", signature->count, mu_dtypes[signature->dtype].name);
+    if (with_tag)
+        mu_text_add(text, " with tag %d", signature->tag);
+}
+
+void mu_fail_pair_mismatch(const mu_op *op, int sender, const mu_signature *sent,
+                           const mu_signature *expected) {
+    mu_verdict verdict = {.status = MUSTER_ERR_MISMATCH};
+    mu_text subject = MU_TEXT(verdict.subject);
+    mu_text text = MU_TEXT(verdict.text);
+    bool tags_differ = sent->tag != expected->tag;
+    if (mu_kinds[op->signature.kind].collective)
+        mu_text_add_call(&subject, &op->signature, op->sequence, op->peer);
+    mu_text_add(&text, "rank %d sent ", sender);
+    add_data(&text, sent, tags_differ);
+    mu_text_add(&text, ", but rank %d expected ", op->ledger->rank);
+    add_data(&text, expected, tags_differ);
+    if (tags_differ)
+        mu_text_add(&text, "; GPU transfers between two ranks pair up in the order of posting");
+    mu_ledger_fail_locked(op->ledger, &verdict);
+}
+
+void mu_fail_host(mu_ledger *ledger, muster_status status, const char *cause) {
+    mu_verdict verdict = {.status = status};
+    mu_text text = MU_TEXT(verdict.text);
+    mu_text_add(&text, "rank %d: %s", ledger->rank, cause);
+    mu_ledger_fail_locked(ledger, &verdict);
+}

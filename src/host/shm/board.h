@@ -1,0 +1,75 @@
+/* Collectives among the ranks of one machine, in rounds.
+ *
+ * In a round each rank puts data in its slot, publishes its cell, waits for everybody's, and takes
+ * what it needs straight from their slots. Two slots are enough: whoever has published a round has
+ * finished taking from the one before. The first round's cells carry the signatures, so every rank
+ * checks every other before it takes a byte. Every function is called with the ledger's lock. */
+#ifndef MU_HOST_SHM_BOARD_H
+#define MU_HOST_SHM_BOARD_H
+
+#include "host/reduce/reduce.h"
+#include "host/shm/segment.h"
+
+typedef struct mu_board mu_board;
+
+/* A way through one collective. */
+typedef struct mu_algorithm {
+    /* Sets `steps`, `chunk` and `put_bytes`. */
+    void (*plan)(mu_board *board);
+    void (*put)(mu_board *board, char *slot);
+    void (*take)(mu_board *board);
+} mu_algorithm;
+
+struct mu_board {
+    const mu_segment *segment;
+    mu_health *health;
+    int count;
+    int index;
+    uint64_t rounds_published;
+    uint64_t rounds_done;
+    int arrived; /* ranks seen so far in the round after `rounds_done` */
+    bool owes_ring;
+    bool stuck; /* on a mismatch, until the group fails */
+
+    /* The collective under way. */
+    const mu_op *op;
+    const mu_op *blamed;
+    const mu_algorithm *algorithm;
+    size_t element_size;
+    size_t out_bytes;
+    size_t step;
+    size_t steps;
+    size_t chunk;     /* elements of each block that one step moves */
+    size_t put_bytes; /* the most that a rank puts in a step */
+    const void **sources;
+};
+
+muster_status mu_board_init(mu_board *board, const mu_segment *segment, mu_health *health);
+void mu_board_free(mu_board *board);
+
+/* Whether the ranks have only to compare signatures, as for a barrier or the check of a kernel. */
+bool mu_board_is_signature_only(const mu_op *op);
+/* Publishes such an operation ahead of its turn, so that a burst of them needs no lock-step. All
+ * that come before it must have been announced too. False if too many are. */
+bool mu_board_announce(mu_board *board, const mu_op *op);
+
+/* Begins the next collective, whose root and blocks go by place on this machine. Its signature is
+ * checked as that of `blamed`, which is `op` unless that is a stage of a larger collective. */
+void mu_board_start(mu_board *board, const mu_op *op, const mu_op *blamed, size_t out_bytes);
+/* Takes at most one step; true if it did. `op` is NULL once the collective is over. */
+bool mu_board_advance(mu_board *board);
+/* Wakes the peers that sleep. Its fence waits for our last store, so it comes after a first look
+ * at their cells, whose misses then overlap ours. It must come before the lock is dropped. */
+void mu_board_ring(mu_board *board);
+
+/* For algorithms: what the rank at `index` put in the step `back` steps before this one. */
+static inline char *mu_board_slot(const mu_board *board, int index, int back) {
+    uint64_t round = board->rounds_done + 1 - back;
+    if (board->put_bytes <= MU_ROUND_INLINE)
+        return mu_segment_head(board->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
+    return mu_segment_slot(board->segment, index, round);
+}
+
+const mu_algorithm *mu_algorithm_for(const mu_board *board, const mu_op *op);
+
+#endif

@@ -1,0 +1,226 @@
+#include "host/shm/channels.h"
+
+#include "host/shm/copy.h"
+
+#include <stdlib.h>
+
+#define EAGER_LIMIT (8 * MU_KIB)
+#define SMALLEST_CHUNK (8 * MU_KIB)
+#define LARGEST_CHUNK (64 * MU_KIB)
+enum { FRAME_CHUNK = MU_FRAME_PRIVATE, FRAMES_PER_POLL = 8, CHUNKS_PER_MESSAGE = 8 };
+
+/* One end of a channel. Counts never wrap; positions in the rings are taken from them. */
+typedef struct end {
+    mu_channel *channel;
+    mu_channel_cell *cell; /* the next one */
+    uint64_t cells;
+    uint64_t bytes;
+    mu_list streams; /* large messages, in the order of their chunks */
+} end;
+
+typedef struct pair {
+    end in;
+    end out;
+    /* The reader's counts as last seen. Looking costs a cache miss, so it waits until needed. */
+    uint64_t cells_read;
+    uint64_t bytes_read;
+    mu_bell *bell;
+    int rank;
+} pair;
+
+typedef struct channels {
+    mu_wire wire;
+    const mu_segment *segment;
+    mu_match *match;
+    size_t ring_bytes;
+    pair pairs[];
+} channels;
+
+static channels *channels_of(mu_wire *wire) {
+    return MU_CONTAINER(wire, channels, wire);
+}
+
+static pair *pair_with(channels *self, int rank) {
+    if (rank < self->segment->count && self->pairs[rank].rank == rank)
+        return &self->pairs[rank];
+    return &self->pairs[mu_segment_index_of(self->segment, rank)];
+}
+
+static size_t payload_bytes(const mu_frame *frame) {
+    return frame->type == MU_FRAME_EAGER || frame->type == FRAME_CHUNK ? frame->size : 0;
+}
+
+/* The byte count after a payload. One that would straddle the ring's end starts over instead. */
+static uint64_t bytes_after(const channels *self, const end *side, size_t bytes) {
+    if (bytes <= MU_CHANNEL_INLINE)
+        return side->bytes;
+    size_t span = mu_round_up(bytes, MU_CACHE_LINE);
+    size_t left = self->ring_bytes - (side->bytes & (self->ring_bytes - 1));
+    return side->bytes + (span > left ? left : 0) + span;
+}
+
+static char *payload_of(const channels *self, const end *side, size_t bytes, uint64_t after) {
+    if (bytes <= MU_CHANNEL_INLINE)
+        return side->cell->payload;
+    uint64_t start = after - mu_round_up(bytes, MU_CACHE_LINE);
+    return (char *)(side->channel + 1) + (start & (self->ring_bytes - 1));
+}
+
+static void advance(end *side, uint64_t after) {
+    side->cells++;
+    side->bytes = after;
+    if (++side->cell == side->channel->cells + MU_CHANNEL_CELLS)
+        side->cell = side->channel->cells;
+}
+
+static bool fits(const channels *self, const pair *peer, uint64_t after) {
+    return peer->out.cells - peer->cells_read < MU_CHANNEL_CELLS &&
+           after - peer->bytes_read <= self->ring_bytes;
+}
+
+static bool has_room(const channels *self, pair *peer, uint64_t after) {
+    if (MU_LIKELY(fits(self, peer, after)))
+        return true;
+    peer->cells_read = atomic_load_explicit(&peer->out.channel->cells_read, memory_order_acquire);
+    peer->bytes_read = atomic_load_explicit(&peer->out.channel->bytes_read, memory_order_acquire);
+    return fits(self, peer, after);
+}
+
+static bool write_frame(channels *self, pair *peer, const mu_frame *frame, const void *payload) {
+    end *out = &peer->out;
+    size_t bytes = payload_bytes(frame);
+    uint64_t after = bytes_after(self, out, bytes);
+    if (!has_room(self, peer, after))
+        return false;
+    mu_copy(payload_of(self, out, bytes, after), payload, bytes);
+    out->cell->frame = *frame;
+    atomic_store_explicit(&out->cell->number, out->cells + 1, memory_order_release);
+    advance(out, after);
+    return true;
+}
+
+static bool put(mu_wire *wire, int rank, const mu_frame *frame, const void *payload) {
+    pair *peer = pair_with(channels_of(wire), rank);
+    if (!write_frame(channels_of(wire), peer, frame, payload))
+        return false;
+    mu_bell_ring(peer->bell);
+    return true;
+}
+
+static void push(mu_wire *wire, mu_message *message) {
+    mu_list_append(&pair_with(channels_of(wire), message->peer)->out.streams, &message->link);
+}
+
+static void pull(mu_wire *wire, mu_message *message) {
+    mu_list_append(&pair_with(channels_of(wire), message->peer)->in.streams, &message->link);
+}
+
+static mu_message *first_stream(const end *side) {
+    return MU_CONTAINER(side->streams.next, mu_message, link);
+}
+
+/* Returns whether the message goes on. */
+static bool count_moved(mu_message *message, size_t bytes) {
+    message->moved += bytes;
+    if (message->moved < message->bytes)
+        return true;
+    mu_list_remove(&message->link);
+    mu_match_finish(message);
+    return false;
+}
+
+static size_t next_chunk(const channels *self, const mu_message *message) {
+    size_t chunk = mu_round_up(message->bytes / CHUNKS_PER_MESSAGE, MU_SEGMENT_PAGE);
+    chunk = MU_MIN(MU_MAX(chunk, SMALLEST_CHUNK), MU_MIN(LARGEST_CHUNK, self->ring_bytes / 4));
+    return MU_MIN(chunk, message->bytes - message->moved);
+}
+
+static bool write_chunks(channels *self, pair *peer) {
+    int written = 0;
+    while (written < FRAMES_PER_POLL && !mu_list_empty(&peer->out.streams)) {
+        mu_message *message = first_stream(&peer->out);
+        mu_frame frame = {.size = next_chunk(self, message), .type = FRAME_CHUNK};
+        if (!write_frame(self, peer, &frame, message->data + message->moved))
+            break;
+        mu_bell_ring_fenced(peer->bell); /* a head start; the ring that counts comes after */
+        count_moved(message, frame.size);
+        written++;
+    }
+    return written > 0;
+}
+
+static bool read_chunk(pair *peer, const void *payload, size_t bytes) {
+    mu_message *message = first_stream(&peer->in);
+    mu_copy_out(message->data + message->moved, payload, bytes, message->bytes);
+    return count_moved(message, bytes);
+}
+
+static bool has_frame(const end *in) {
+    return atomic_load_explicit(&in->cell->number, memory_order_acquire) == in->cells + 1;
+}
+
+/* Returns false when polling should stop for now. */
+static bool read_frames(channels *self, pair *peer) {
+    end *in = &peer->in;
+    for (int frames = 0; frames < FRAMES_PER_POLL && has_frame(in); frames++) {
+        const mu_frame *frame = &in->cell->frame;
+        size_t bytes = payload_bytes(frame);
+        uint64_t after = bytes_after(self, in, bytes);
+        const char *payload = payload_of(self, in, bytes, after);
+        bool more = frame->type == FRAME_CHUNK
+                        ? read_chunk(peer, payload, bytes)
+                        : mu_match_deliver(self->match, peer->rank, frame, payload);
+        advance(in, after);
+        atomic_store_explicit(&in->channel->bytes_read, in->bytes, memory_order_release);
+        atomic_store_explicit(&in->channel->cells_read, in->cells, memory_order_release);
+        if (!more)
+            return false;
+    }
+    return true;
+}
+
+static bool poll_pairs(mu_wire *wire) {
+    channels *self = channels_of(wire);
+    bool moved = false;
+    for (pair *peer = self->pairs; peer < self->pairs + self->segment->count; peer++) {
+        if (MU_LIKELY(!has_frame(&peer->in) && mu_list_empty(&peer->out.streams)))
+            continue;
+        uint64_t cells_before = peer->in.cells;
+        if (!read_frames(self, peer) && mu_match_has_failed(self->match))
+            return true;
+        if (write_chunks(self, peer) || peer->in.cells != cells_before) {
+            mu_bell_ring(peer->bell);
+            moved = true;
+        }
+    }
+    return moved;
+}
+
+static void open_end(end *side, mu_channel *channel) {
+    side->channel = channel;
+    side->cell = channel->cells;
+    mu_list_init(&side->streams);
+}
+
+mu_wire *mu_channels_create(const mu_segment *segment, mu_match *match) {
+    channels *self = calloc(1, sizeof *self + segment->count * sizeof(pair));
+    if (!self)
+        return NULL;
+    self->wire = (mu_wire){.name = "shm",
+                           .eager_limit = MU_MIN(EAGER_LIMIT, segment->ring_bytes / 4),
+                           .put = put,
+                           .push = push,
+                           .pull = pull,
+                           .poll = poll_pairs};
+    self->segment = segment;
+    self->match = match;
+    self->ring_bytes = segment->ring_bytes;
+    for (int index = 0; index < segment->count; index++) {
+        pair *peer = &self->pairs[index];
+        open_end(&peer->in, mu_segment_channel(segment, index, segment->index));
+        open_end(&peer->out, mu_segment_channel(segment, segment->index, index));
+        peer->bell = &mu_segment_head(segment, index)->bell;
+        peer->rank = segment->ranks[index];
+    }
+    return &self->wire;
+}
