@@ -1,0 +1,166 @@
+#include "group/describe.h"
+
+#include "base/clock.h"
+#include "base/hash.h"
+
+#include <stdlib.h>
+
+/* No machine addresses more, and it keeps products of sizes from overflowing. */
+#define MOST_BYTES (UINT64_C(1) << 55)
+#define REFUSE_IF(condition, ...)                             \
+    do {                                                      \
+        if (MU_UNLIKELY(condition))                           \
+            return mu_error(MUSTER_ERR_INVALID, __VA_ARGS__); \
+    } while (0)
+
+static muster_status read_call(const muster_group *group, const muster_call *call, mu_op *op) {
+    mu_kind kind = op->signature.kind;
+    REFUSE_IF(call->flags & ~MUSTER_HOST_BUFFERS, "flags 0x%x hold an unknown one", call->flags);
+    REFUSE_IF(call->timeout_ms < 0, "timeout_ms is negative");
+    REFUSE_IF(call->tag != 0 && !mu_kind_is_transfer(kind), "only a lone send or recv takes a tag");
+    REFUSE_IF(call->source && kind != MU_RECV, "only a lone recv takes a source");
+    if (group->gpu && !(call->flags & MUSTER_HOST_BUFFERS))
+        op->signature.flags |= MU_ON_DEVICE;
+    REFUSE_IF(call->stream && !mu_op_on_device(op), "host buffers take no stream");
+    op->has_handle = call->work != NULL;
+    op->source = call->source;
+    op->stream = call->stream;
+    op->timeout_ns = call->timeout_ms ? mu_ms_to_ns(call->timeout_ms) : group->ledger.timeout_ns;
+    return MUSTER_OK;
+}
+
+static muster_status read_ranks(const mu_arguments *arguments, mu_op *op) {
+    int size = op->ledger->size;
+    bool from_any = arguments->kind == MU_RECV && arguments->rank == MUSTER_ANY_RANK;
+    REFUSE_IF(!from_any && (arguments->rank < 0 || arguments->rank >= size),
+              "the %s is rank %d, but the group has ranks 0 to %d",
+              mu_kind_is_transfer(arguments->kind) ? "peer" : "root", arguments->rank, size - 1);
+    REFUSE_IF(arguments->tag < 0, "tag %d is negative", arguments->tag);
+    if (MU_UNLIKELY(from_any && mu_op_on_device(op)))
+        return mu_error(MUSTER_ERR_UNSUPPORTED,
+                        "NCCL cannot receive from any rank; name the peer, or use host buffers");
+    if (mu_kind_is_transfer(arguments->kind)) {
+        op->peer = arguments->rank;
+        op->signature.tag = arguments->tag;
+    } else {
+        op->signature.root = arguments->rank;
+    }
+    return MUSTER_OK;
+}
+
+static muster_status read_type(const mu_arguments *arguments, mu_op *op) {
+    muster_dtype dtype = arguments->dtype;
+    muster_op reduction = arguments->op;
+    REFUSE_IF((unsigned)dtype >= MU_DTYPE_COUNT, "dtype %d is no muster_dtype", (int)dtype);
+    REFUSE_IF((unsigned)reduction >= MU_OP_COUNT, "op %d is no muster_op", (int)reduction);
+    if (MU_UNLIKELY((reduction == MUSTER_AVG && dtype == MUSTER_BOOL) ||
+                    (reduction >= MUSTER_BAND && mu_dtypes[dtype].floating)))
+        return mu_error(MUSTER_ERR_UNSUPPORTED, "op %s does not apply to %s",
+                        muster_op_name(reduction), mu_dtypes[dtype].name);
+    op->signature.dtype = (uint8_t)dtype;
+    op->signature.op = (uint8_t)reduction;
+    return MUSTER_OK;
+}
+
+static muster_status add_up(const size_t *counts, size_t *starts, const mu_op *op) {
+    starts[0] = 0;
+    for (int rank = 0; rank < op->ledger->size; rank++) {
+        REFUSE_IF(counts[rank] > MOST_BYTES / mu_op_element_size(op) - starts[rank],
+                  "the count for rank %d, %zu, is too large", rank, counts[rank]);
+        starts[rank + 1] = starts[rank] + counts[rank];
+    }
+    return MUSTER_OK;
+}
+
+static muster_status read_counts(const mu_arguments *arguments, mu_op *op) {
+    int size = op->ledger->size;
+    int rank = op->ledger->rank;
+    bool pairwise = arguments->kind == MU_ALL_TO_ALL;
+    REFUSE_IF(!arguments->in_counts || (pairwise && !arguments->out_counts), "the counts are NULL");
+    REFUSE_IF(pairwise && arguments->in_counts[rank] != arguments->out_counts[rank],
+              "rank %d sends itself %zu elements, but expects %zu", rank,
+              arguments->in_counts[rank], arguments->out_counts[rank]);
+    op->signature.flags |= MU_UNEVEN;
+    op->in_starts = op->out_starts = malloc((1 + pairwise) * (size + 1) * sizeof(size_t));
+    if (!op->in_starts)
+        return mu_ledger_fail_here(op->ledger, mu_out_of_memory());
+    MU_TRY(add_up(arguments->in_counts, op->in_starts, op));
+    if (pairwise) {
+        op->out_starts = op->in_starts + size + 1;
+        return add_up(arguments->out_counts, op->out_starts, op);
+    }
+    op->signature.count = op->in_starts[size];
+    op->signature.digest = mu_hash_bytes(0, arguments->in_counts, size * sizeof(size_t));
+    return MUSTER_OK;
+}
+
+static muster_status read_count(const mu_arguments *arguments, mu_op *op) {
+    const mu_kind_info *kind = &mu_kinds[arguments->kind];
+    bool per_rank = kind->in.shape == MU_BLOCK_PER_RANK || kind->out.shape == MU_BLOCK_PER_RANK;
+    size_t bytes = 0;
+    REFUSE_IF(__builtin_mul_overflow(arguments->count,
+                                     mu_op_element_size(op) * (per_rank ? op->ledger->size : 1),
+                                     &bytes) ||
+                  bytes > MOST_BYTES,
+              "count %zu is too large", arguments->count);
+    op->signature.count = arguments->count;
+    return MUSTER_OK;
+}
+
+static bool is_in_place(const mu_op *op) {
+    const mu_kind_info *kind = &mu_kinds[op->signature.kind];
+    size_t starts_bytes = (op->ledger->size + 1) * sizeof(size_t);
+    if (kind->in.shape == kind->out.shape)
+        return op->in == op->out && (op->in_starts == op->out_starts ||
+                                     !memcmp(op->in_starts, op->out_starts, starts_bytes));
+    const char *whole = kind->in.shape == MU_BLOCK_PER_RANK ? op->in : op->out;
+    const char *block = kind->in.shape == MU_BLOCK_PER_RANK ? op->out : op->in;
+    if (block == whole + mu_op_in_block(op, op->ledger->rank).start * mu_op_element_size(op))
+        return true;
+    /* The host moves equal blocks in step, so there the lone block may also be the first. */
+    return block == whole && !op->in_starts && !mu_op_on_device(op);
+}
+
+static muster_status read_buffers(const mu_arguments *arguments, mu_op *op) {
+    size_t in_bytes = mu_op_in_bytes(op);
+    size_t out_bytes = mu_op_out_bytes(op);
+    op->in = in_bytes ? arguments->in : NULL;
+    op->out = out_bytes ? arguments->out : NULL;
+    uintptr_t in = (uintptr_t)op->in;
+    uintptr_t out = (uintptr_t)op->out;
+    REFUSE_IF(in_bytes && !in, "the input buffer is NULL");
+    REFUSE_IF(out_bytes && !out, "the output buffer is NULL");
+    REFUSE_IF((in | out) & (mu_op_element_size(op) - 1), "a buffer is not aligned for %s",
+              mu_dtypes[op->signature.dtype].name);
+    REFUSE_IF(in < out + out_bytes && out < in + in_bytes && !is_in_place(op),
+              "the input and output overlap, and not in the way of an in-place call");
+    return MUSTER_OK;
+}
+
+static muster_status read_all(muster_group *group, const mu_arguments *arguments,
+                              const muster_call *call, mu_op *op) {
+    MU_TRY(read_call(group, call, op));
+    MU_TRY(read_ranks(arguments, op));
+    MU_TRY(read_type(arguments, op));
+    MU_TRY(arguments->uneven ? read_counts(arguments, op) : read_count(arguments, op));
+    MU_TRY(read_buffers(arguments, op));
+    return MU_UNLIKELY(group->traits.checks_nan) ? mu_refuse_nan(group, op) : MUSTER_OK;
+}
+
+muster_status mu_describe(muster_group *group, const mu_arguments *arguments,
+                          const muster_call *call, mu_op *op) {
+    /* A copy compiles to a few vector moves, where zeroing becomes a slow string instruction. */
+    static const mu_op blank;
+    *op = blank;
+    op->ledger = &group->ledger;
+    op->signature.kind = (uint8_t)arguments->kind;
+    muster_status status = read_all(group, arguments, call, op);
+    if (MU_LIKELY(status == MUSTER_OK))
+        return MUSTER_OK;
+    free(op->in_starts);
+    if (status < MUSTER_ERR_MISMATCH)
+        mu_error_set("%s%s on group %s, rank %d: %s", mu_kinds[arguments->kind].name,
+                     arguments->uneven ? "_v" : "", group->ledger.label, group->ledger.rank,
+                     muster_last_error());
+    return status;
+}

@@ -1,0 +1,104 @@
+/* Forming a group, on a thread that lasts as long as that does. Each step blocks until it is done
+ * or the group has failed. */
+#include "base/clock.h"
+#include "base/log.h"
+#include "group/group.h"
+
+#include <stdio.h>
+
+static muster_status find_neighbours(muster_group *group, mu_patience patience, mu_card *cards) {
+    int ranks[MU_MOST_NEIGHBOURS];
+    mu_address address;
+    mu_door door;
+    MU_TRY(mu_rendezvous_reach(group->rendezvous, patience, &address));
+    MU_TRY(mu_door_open(&door, address, &group->traits.settings));
+    mu_health_listen(group->health, &door);
+    mu_exchange exchange = {.card = &door.card,
+                            .card_size = sizeof door.card,
+                            .wanted = ranks,
+                            .wanted_count = mu_health_neighbours(group->health, ranks),
+                            .cards = cards,
+                            .is_held_elsewhere = mu_card_is_held_elsewhere};
+    return mu_rendezvous_exchange(group->rendezvous, &exchange, patience);
+}
+
+static muster_status meet(muster_group *group) {
+    mu_card cards[MU_MOST_NEIGHBOURS];
+    mu_patience patience = {.deadline = group->opening->posted_ns + group->opening->timeout_ns,
+                            .cancel_fd = mu_health_failure_fd(group->health)};
+    MU_TRY(find_neighbours(group, patience, cards));
+    MU_TRY(mu_health_dial(group->health, cards, patience.deadline));
+    muster_status status = mu_health_gather_cards(group->health, patience.deadline);
+    if (status == MUSTER_ERR_TIMEOUT && !mu_ledger_failure(&group->ledger))
+        MU_TRY(mu_rendezvous_find_missing(group->rendezvous));
+    return status;
+}
+
+/* Ranks that are still in the store have no links yet, so a failure must reach them there. One that
+ * is there already is the cause of ours. */
+static void fail_meeting(muster_group *group, muster_status status) {
+    mu_ledger *ledger = &group->ledger;
+    char text[MU_VERDICT_CAPACITY];
+    if (mu_ledger_failure(ledger)) {
+        mu_rendezvous_fail(group->rendezvous, mu_ledger_failure(ledger), ledger->verdict.text);
+        return;
+    }
+    if (status == MUSTER_ERR_SYSTEM)
+        mu_error_set("rank %d: %s", ledger->rank, muster_last_error());
+    snprintf(text, sizeof text, "%s", muster_last_error());
+    status = status < MUSTER_ERR_MISMATCH ? MUSTER_ERR_RENDEZVOUS : status;
+    status = mu_rendezvous_fail(group->rendezvous, status, text);
+    mu_ledger_fail(ledger, status, "%s", muster_last_error());
+}
+
+static muster_status set_up_backends(muster_group *group) {
+    mu_ledger *ledger = &group->ledger;
+    MU_TRY(mu_host_form(group->host));
+    if (group->gpu)
+        MU_TRY(mu_gpu_form(group->gpu));
+    /* A barrier, so that "ready" speaks for all the ranks. */
+    MU_TRY(mu_health_all_gather(group->health, NULL, ledger->size, MU_KEY_FORMED, NULL, 0, NULL));
+    mu_log(MUSTER_LOG_INFO, "rank %d of %d: group %s has formed", ledger->rank, ledger->size,
+           ledger->label);
+    mu_ledger_lock(ledger);
+    if (!mu_ledger_failure(ledger)) {
+        ledger->formed = true;
+        mu_ledger_finish_part(group->opening);
+        mu_host_begin(group->host);
+    }
+    mu_ledger_unlock(ledger);
+    return MUSTER_OK;
+}
+
+static void *form(void *arg) {
+    muster_group *group = arg;
+    muster_status status = MUSTER_OK;
+    if (!mu_health_has_met(group->health)) {
+        status = meet(group);
+        if (status != MUSTER_OK)
+            fail_meeting(group, status);
+        mu_rendezvous_leave(group->rendezvous);
+    }
+    mu_rendezvous_release(group->rendezvous);
+    if (status == MUSTER_OK)
+        status = set_up_backends(group);
+    if (status != MUSTER_OK)
+        mu_ledger_fail_here(&group->ledger, status);
+    mu_ledger_release(&group->ledger);
+    return NULL;
+}
+
+/* The thread holds references of its own, as a name look-up can keep it past the group's close. */
+muster_status mu_group_start(muster_group **group) {
+    muster_group *self = *group;
+    mu_ledger_retain(&self->ledger);
+    mu_rendezvous_retain(self->rendezvous);
+    muster_status status = mu_thread_start(&self->former, "muster-form", form, self);
+    if (status != MUSTER_OK) {
+        mu_rendezvous_release(self->rendezvous);
+        mu_ledger_release(&self->ledger);
+        mu_group_discard(self);
+        *group = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,80 @@
+/* A group: its ledger, and the layers that work on it. */
+#ifndef MU_GROUP_GROUP_H
+#define MU_GROUP_GROUP_H
+
+#include "base/error.h"
+#include "base/fork.h"
+#include "gpu/gpu.h"
+#include "host/host.h"
+#include "store/rendezvous.h"
+
+/* What a group was opened with, and hands down to its children. */
+typedef struct mu_traits {
+    char name[MU_NAME_CAPACITY];
+    int64_t timeout_ns;
+    bool checks_nan;
+    bool has_gpu;
+    mu_gpu_config gpu;
+    mu_settings settings;
+} mu_traits;
+
+struct muster_group {
+    mu_ledger ledger;
+    mu_host *host;
+    mu_gpu *gpu; /* NULL for a CPU group */
+    mu_health *health;
+    unsigned fork_generation;
+    mu_rendezvous *rendezvous;
+    mu_thread former;
+    mu_op *opening;    /* pending until the group has formed */
+    int *parent_ranks; /* NULL if it has no parent */
+    mu_traits traits;
+};
+
+/* The ranks of a child, in order. */
+typedef struct mu_roster {
+    int rank;
+    int size;
+    mu_card *cards;
+    int *parent_ranks;
+    mu_door door;
+} mu_roster;
+
+static inline muster_status mu_group_check(const muster_group *group) {
+    if (MU_UNLIKELY(!group))
+        return mu_error(MUSTER_ERR_INVALID, "the group is NULL");
+    if (MU_UNLIKELY(group->fork_generation != mu_fork_generation()))
+        return mu_error(MUSTER_ERR_INVALID,
+                        "group %s was made before a fork, and belongs to the parent process",
+                        group->ledger.label);
+    return MUSTER_OK;
+}
+
+/* Every error that broke the group passes through here on its way to the program. */
+static inline muster_status mu_group_return(muster_group *group, muster_status status) {
+    if (MU_UNLIKELY(status >= MUSTER_ERR_MISMATCH))
+        mu_health_await_dump(group->health);
+    return status;
+}
+
+/* A group that has yet to form. It takes a reference to the rendezvous. */
+muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous, int rank,
+                              int size, muster_group **group);
+/* Ends a group whose forming was never started. */
+void mu_group_discard(muster_group *group);
+
+/* A child whose ranks have met, and that has yet to be started. It takes the roster's door. */
+muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rendezvous,
+                                    mu_roster *roster, muster_group **child);
+/* Forms the group in the background. If that cannot start, discards it and sets it to NULL. */
+muster_status mu_group_start(muster_group **group);
+
+/* Room for `size` ranks. A roster starts as MU_EMPTY_ROSTER, and may be freed in any state. */
+#define MU_EMPTY_ROSTER ((mu_roster){.rank = -1, .door.listener = -1})
+muster_status mu_roster_reserve(mu_roster *roster, int size);
+muster_status mu_roster_open_door(mu_roster *roster, muster_group *parent);
+void mu_roster_add(mu_roster *roster, const muster_group *parent, int parent_rank,
+                   const mu_card *card);
+void mu_roster_free(mu_roster *roster);
+
+#endif

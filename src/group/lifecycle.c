@@ -1,0 +1,195 @@
+/* A group from open to close. */
+#include "base/clock.h"
+#include "group/options.h"
+#include "op/callback.h"
+#include "op/progress.h"
+
+#include <stdlib.h>
+
+/* What is left of the deadline may be nothing, and tearing down still takes a moment. */
+#define TIME_TO_TEAR_DOWN (2 * MU_SECOND)
+
+static void destroy(mu_ledger *ledger) {
+    muster_group *group = MU_CONTAINER(ledger, muster_group, ledger);
+    if (group->gpu)
+        mu_gpu_destroy(group->gpu);
+    mu_host_destroy(group->host);
+    mu_health_destroy(group->health);
+    if (group->opening)
+        mu_ledger_drop_op(group->opening);
+    mu_ledger_free(ledger);
+    free(group->parent_ranks);
+    free(group);
+}
+
+/* Forming is an operation like any other, so it has a deadline, a record and a diagnosis. */
+static muster_status post_opening(muster_group *group) {
+    mu_ledger *ledger = &group->ledger;
+    mu_op call = {.signature.kind = MU_OPEN, .ledger = ledger, .timeout_ns = ledger->timeout_ns};
+    group->opening = mu_ledger_copy_op(ledger, &call);
+    if (!group->opening)
+        return mu_out_of_memory();
+    mu_ledger_post(ledger, group->opening, 1);
+    mu_ledger_stamp(group->opening);
+    return MUSTER_OK;
+}
+
+static muster_status create_layers(muster_group *group) {
+    mu_ledger *ledger = &group->ledger;
+    MU_TRY(mu_ledger_init(ledger, destroy));
+    MU_TRY(post_opening(group));
+    MU_TRY(mu_health_create(ledger, &group->health));
+    MU_TRY(mu_host_create(ledger, group->health, &group->host));
+    if (group->traits.has_gpu)
+        MU_TRY(mu_gpu_create(ledger, group->health, &group->traits.gpu, &group->gpu));
+    return mu_health_start(group->health);
+}
+
+muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous, int rank,
+                              int size, muster_group **group) {
+    muster_group *self = *group = calloc(1, sizeof *self);
+    if (!self)
+        return mu_out_of_memory();
+    self->traits = *traits;
+    self->rendezvous = mu_rendezvous_retain(rendezvous);
+    self->ledger.rank = rank;
+    self->ledger.size = size;
+    self->ledger.timeout_ns = traits->timeout_ns;
+    self->ledger.settings = traits->settings;
+    memcpy(self->ledger.name, traits->name, sizeof self->ledger.name);
+    self->fork_generation = mu_fork_generation();
+    muster_status status = create_layers(self);
+    if (status != MUSTER_OK) {
+        mu_group_discard(self);
+        *group = NULL;
+    }
+    return status;
+}
+
+muster_status muster_group_open(const muster_options *options, muster_group **group) {
+    muster_options read;
+    mu_traits traits;
+    mu_rendezvous *rendezvous = NULL;
+    mu_place place;
+    if (!group)
+        return mu_error(MUSTER_ERR_INVALID, "open needs a place for the group");
+    *group = NULL;
+    MU_TRY(mu_options_read(options, &read, &traits));
+    MU_TRY(mu_rendezvous_create(&read, &traits.settings, false, &rendezvous, &place));
+    traits.gpu.local_rank = place.local_rank;
+    muster_status status = mu_group_create(&traits, rendezvous, place.rank, place.size, group);
+    mu_rendezvous_release(rendezvous);
+    return status == MUSTER_OK ? mu_group_start(group) : status;
+}
+
+muster_status muster_group_ready(muster_group *group, int64_t wait_ms) {
+    MU_TRY(mu_group_check(group));
+    mu_ledger_retain(&group->ledger);
+    muster_status status = mu_progress_await(group->opening, MU_DONE, mu_deadline_in(wait_ms));
+    if (mu_ledger_failure(&group->ledger))
+        status = mu_group_return(group, mu_ledger_report(&group->ledger, NULL));
+    mu_ledger_release(&group->ledger);
+    return status;
+}
+
+typedef struct backlog {
+    const mu_ledger *ledger;
+    uint64_t last_record;
+} backlog;
+
+static bool is_cleared(const void *arg) {
+    const backlog *posted = arg;
+    return posted->ledger->records_over >= posted->last_record;
+}
+
+static muster_status flush(muster_group *group) {
+    mu_ledger *ledger = &group->ledger;
+    mu_ledger_lock(ledger);
+    backlog posted = {ledger, ledger->records_written};
+    MU_LIST_EACH(node, &ledger->pending) {
+        MU_CONTAINER(node, mu_op, in_ledger)->awaited = true;
+    }
+    mu_ledger_unlock(ledger);
+    mu_progress_until(ledger, is_cleared, &posted, MU_NEVER);
+    if (group->gpu && !mu_ledger_failure(ledger))
+        MU_TRY(mu_gpu_flush(group->gpu));
+    if (!mu_ledger_failure(ledger))
+        return MUSTER_OK;
+    muster_status status = mu_ledger_report(ledger, NULL);
+    if (ledger->unfinished[0])
+        mu_error_set("%s (left unfinished here: %s)", muster_last_error(), ledger->unfinished);
+    return status;
+}
+
+muster_status muster_group_flush(muster_group *group) {
+    MU_TRY(mu_group_check(group));
+    mu_ledger_retain(&group->ledger);
+    muster_status status = mu_group_return(group, flush(group));
+    mu_ledger_release(&group->ledger);
+    return status;
+}
+
+muster_status muster_group_abort(muster_group *group, const char *reason) {
+    mu_verdict verdict = {.status = MUSTER_ERR_ABORTED};
+    mu_text text = MU_TEXT(verdict.text);
+    MU_TRY(mu_group_check(group));
+    mu_text_add(&text, "rank %d aborted the group", group->ledger.rank);
+    if (reason) {
+        mu_text_add(&text, ": ");
+        mu_text_add_quoted(&text, reason);
+    }
+    mu_ledger_lock(&group->ledger);
+    mu_ledger_fail_locked(&group->ledger, &verdict);
+    mu_ledger_unlock(&group->ledger);
+    mu_health_await_dump(group->health);
+    return MUSTER_OK;
+}
+
+/* The errors of several steps: the first one's status, and all their sentences. */
+typedef struct errors {
+    muster_status status;
+    char sentences[MU_ERROR_CAPACITY];
+} errors;
+
+static void collect(errors *all, muster_status status) {
+    mu_text text = {all->sentences, sizeof all->sentences, strlen(all->sentences)};
+    if (status == MUSTER_OK)
+        return;
+    mu_text_add(&text, "%s%s", all->status == MUSTER_OK ? "" : "; ", muster_last_error());
+    all->status = all->status == MUSTER_OK ? status : all->status;
+}
+
+static muster_status tear_down(muster_group *group, muster_status status, int64_t deadline) {
+    mu_ledger *ledger = &group->ledger;
+    errors all = {MUSTER_OK, ""};
+    collect(&all, status);
+    deadline = MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN);
+    mu_thread_join_until(&group->former, mu_now() + TIME_TO_TEAR_DOWN);
+    if (group->gpu)
+        collect(&all, mu_gpu_close(group->gpu, deadline));
+    if (group->host)
+        collect(&all, mu_host_close(group->host, deadline));
+    mu_health_stop(group->health);
+    mu_progress_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
+    mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
+    mu_rendezvous_release(group->rendezvous);
+    mu_ledger_release(ledger);
+    return all.status == MUSTER_OK ? MUSTER_OK : mu_error(all.status, "%s", all.sentences);
+}
+
+void mu_group_discard(muster_group *group) {
+    errors cause = {MUSTER_OK, ""};
+    collect(&cause, MUSTER_ERR_SYSTEM);
+    if (group->opening)
+        mu_ledger_fail_here(&group->ledger, cause.status);
+    tear_down(group, MUSTER_OK, 0);
+    mu_error_set("%s", cause.sentences);
+}
+
+muster_status muster_group_close(muster_group *group) {
+    if (!group)
+        return MUSTER_OK;
+    MU_TRY(mu_group_check(group));
+    int64_t deadline = mu_now() + group->ledger.timeout_ns;
+    return tear_down(group, flush(group), deadline);
+}

@@ -1,0 +1,57 @@
+/* The calls that tell about a group or a machine, and change nothing. */
+#include "group/group.h"
+#include "health/dump.h"
+
+#include <strings.h>
+
+int muster_group_rank(const muster_group *group) {
+    return group ? group->ledger.rank : -1;
+}
+
+int muster_group_size(const muster_group *group) {
+    return group ? group->ledger.size : -1;
+}
+
+int muster_group_device(const muster_group *group) {
+    return group && group->gpu ? mu_gpu_ordinal(group->gpu) : -1;
+}
+
+static bool has_rank(const muster_group *group, int rank) {
+    return group && rank >= 0 && rank < group->ledger.size;
+}
+
+int muster_group_parent_rank(const muster_group *group, int rank) {
+    return has_rank(group, rank) && group->parent_ranks ? group->parent_ranks[rank] : -1;
+}
+
+const char *muster_group_transport(muster_group *group, int peer) {
+    if (mu_group_check(group) != MUSTER_OK || !has_rank(group, peer))
+        return "none";
+    mu_ledger_lock(&group->ledger);
+    const char *name = mu_host_transport(group->host, peer);
+    mu_ledger_unlock(&group->ledger);
+    return name;
+}
+
+muster_status muster_group_dump(muster_group *group, const char *directory) {
+    MU_TRY(mu_group_check(group));
+    directory = directory ? directory : group->traits.settings.trace_dir;
+    if (!*directory)
+        return mu_error(MUSTER_ERR_INVALID,
+                        "name a directory for the dump, or set MUSTER_TRACE_DIR");
+    mu_card own = mu_health_own_card(group->health);
+    return mu_dump_write(&group->ledger, own.host, directory);
+}
+
+muster_status muster_probe(const char *component, char *text, size_t capacity) {
+    mu_settings settings;
+    if (!component || !text || capacity == 0)
+        return mu_error(MUSTER_ERR_INVALID, "probe needs a component, and room for the text");
+    mu_text found = mu_text_in(text, capacity);
+    MU_TRY(mu_settings_read(&settings));
+    if (!strcasecmp(component, "cuda"))
+        return mu_gpu_probe_cuda(&found);
+    if (!strcasecmp(component, "nccl"))
+        return mu_gpu_probe_nccl(&settings, &found);
+    return mu_error(MUSTER_ERR_INVALID, "the component must be \"cuda\", \"nccl\" or \"ucx\"");
+}
