@@ -91,7 +91,7 @@ static bool is_over(run_job *job) {
 
 static run_failure describe(const run_job *job, int local_rank, const siginfo_t *end) {
     int rank = job->cluster.first_rank + local_rank;
-    int exec_failure = *job->spawner.exec_failure;
+    int exec_failure = job->spawner.exec_failures[local_rank];
     run_failure failure = {.status = end->si_status};
     if (exec_failure) {
         snprintf(failure.text, sizeof failure.text, "cannot run \"%.160s\": %s",
@@ -141,7 +141,7 @@ static void on_end(run_job *job, int local_rank, const siginfo_t *end) {
                  job->stop_signal, strsignal(job->stop_signal));
         if (job->stop_signal)
             note_failure(job, &failure, false);
-    } else if (job->options->keep_going && !*job->spawner.exec_failure) {
+    } else if (job->options->keep_going && !job->spawner.exec_failures[local_rank]) {
         go_on_without(job, local_rank, &failure, died);
     } else {
         /* An abort is often a peer's answer to the real failure. */

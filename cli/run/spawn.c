@@ -18,9 +18,9 @@ bool run_spawner_open(run_spawner *spawner, const run_options *options, const ru
     spawner->options = options;
     spawner->cluster = cluster;
     spawner->signal_mask = *signal_mask;
-    spawner->exec_failure =
-        mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (spawner->exec_failure == MAP_FAILED || getrlimit(RLIMIT_NOFILE, &spawner->descriptors))
+    spawner->exec_failures = mmap(NULL, options->ranks * sizeof(int), PROT_READ | PROT_WRITE,
+                                  MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (spawner->exec_failures == MAP_FAILED || getrlimit(RLIMIT_NOFILE, &spawner->descriptors))
         return run_say("cannot prepare to start the ranks: %m");
     rlim_t most = spawner->descriptors.rlim_max;
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, most});
@@ -102,7 +102,7 @@ static _Noreturn void become_rank(const run_spawner *spawner, int local_rank, in
         sigprocmask(SIG_SETMASK, &spawner->signal_mask, NULL);
         execvp(program[0], program);
     }
-    *spawner->exec_failure = errno;
+    spawner->exec_failures[local_rank] = errno;
     _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE);
 }
 

@@ -16,7 +16,7 @@ typedef struct run_spawner {
     run_cores cores;
     sigset_t signal_mask; /* for the ranks, which get both as the launcher got them */
     struct rlimit descriptors;
-    _Atomic int *exec_failure; /* an errno, shared with the children until they exec */
+    int *exec_failures; /* an errno for each rank, shared with the children until they exec */
 } run_spawner;
 
 /* Also raises this process's limit on descriptors, since the store needs one for each rank. */
