@@ -1,0 +1,70 @@
+# `all` leaves the benchmarks out; this target builds those that the machine has libraries for.
+add_custom_target(benchmarks DEPENDS muster_cli)
+
+file(GLOB core_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cli/bench/*.c
+     ${PROJECT_SOURCE_DIR}/cli/common/*.c)
+list(FILTER core_sources EXCLUDE REGEX "/bench/(command|launch)\\.c$")
+add_library(bench_core STATIC EXCLUDE_FROM_ALL ${core_sources})
+target_include_directories(bench_core PUBLIC ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(bench_core PUBLIC muster m)
+
+add_library(bench_peer STATIC EXCLUDE_FROM_ALL peers/peer.c peers/scenarios.c)
+target_link_libraries(bench_peer PUBLIC bench_core)
+
+function(add_peer name source)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL peers/${source})
+  target_link_libraries(bench_${name} PRIVATE bench_peer)
+  add_dependencies(benchmarks bench_${name})
+endfunction()
+
+# FindMPI finds one MPI, and a machine may have two. Each wrapper's own flags are used instead.
+function(add_mpi_peer wrapper)
+  find_program(BENCH_${wrapper} ${wrapper})
+  mark_as_advanced(BENCH_${wrapper})
+  set(compiler ${BENCH_${wrapper}})
+  if(NOT compiler)
+    return()
+  endif()
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/mpi_probe.c "#include <mpi.h>\n")
+  execute_process(COMMAND ${compiler} -E -dM ${CMAKE_CURRENT_BINARY_DIR}/mpi_probe.c
+                  OUTPUT_VARIABLE macros RESULT_VARIABLE failed ERROR_QUIET)
+  set(name mpich)
+  if(macros MATCHES "define OPEN_MPI ")
+    set(name openmpi)
+  endif()
+  if(failed OR TARGET bench_${name})
+    return()
+  endif()
+
+  execute_process(COMMAND ${compiler} -show OUTPUT_VARIABLE shown)
+  separate_arguments(includes UNIX_COMMAND "${shown}")
+  set(libraries ${includes})
+  list(FILTER includes INCLUDE REGEX "^-I")
+  list(TRANSFORM includes REPLACE "^-I" "")
+  list(FILTER libraries INCLUDE REGEX "^-(L|l|Wl,)")
+  add_peer(${name} mpi.c)
+  target_include_directories(bench_${name} SYSTEM PRIVATE ${includes})
+  target_link_libraries(bench_${name} PRIVATE ${libraries})
+  # compare.py reads which mpirun belongs to the program.
+  string(REGEX REPLACE "mpicc([^/]*)$" "mpirun\\1" launcher ${compiler})
+  file(WRITE ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/bench_${name}.launcher ${launcher})
+endfunction()
+
+add_peer(muster muster.c)
+add_peer(nccl nccl.c)
+foreach(wrapper mpicc.openmpi mpicc.mpich mpicc)
+  add_mpi_peer(${wrapper})
+endforeach()
+
+find_path(BENCH_UCP_INCLUDE ucp/api/ucp.h)
+find_library(BENCH_UCP ucp)
+find_library(BENCH_UCS ucs)
+if(BENCH_UCP_INCLUDE AND BENCH_UCP AND BENCH_UCS)
+  add_peer(ucx ucx.c)
+  target_include_directories(bench_ucx SYSTEM PRIVATE ${BENCH_UCP_INCLUDE})
+  target_link_libraries(bench_ucx PRIVATE ${BENCH_UCP} ${BENCH_UCS})
+endif()
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/store/CMakeLists.txt)
+  add_subdirectory(store)
+endif()

@@ -1,0 +1,20 @@
+/* What the programs that compare.py runs have in common. Each is one library behind the measuring
+ * core of `muster bench`, takes that command's arguments, and can also play the scenarios. */
+#ifndef BENCH_PEERS_PEER_H
+#define BENCH_PEERS_PEER_H
+
+#include "bench/library.h"
+
+int peer_main(const bench_library *library, int argc, char **argv);
+/* Runs `scenario NAME DEVICE [ARGUMENT]`; argv[0] is NAME. */
+int peer_scenario(const bench_library *library, const char *program, int argc, char **argv);
+
+/* Opens the launcher's CPU group as `meeting`, for a library that has no rendezvous of its own, and
+ * gives `job` its rank and size. */
+bench_status peer_meet(bench_job *job, bench_job *meeting);
+/* Gives all ranks the root's bytes. */
+bench_status peer_share(bench_job *job, bench_job *meeting, void *data, size_t bytes, int root);
+/* Opens the GPU that muster would choose for the job's device. */
+bench_status peer_open_gpu(bench_job *job);
+
+#endif
