@@ -1,0 +1,159 @@
+"""Which peers this machine has, and how each is started at its best settings."""
+
+import ctypes
+import os
+import subprocess
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from .jobs import Job
+
+BENCH = Path(__file__).resolve().parent.parent
+PEERS = ["openmpi", "mpich", "gloo", "ucx", "nccl", "torch"]
+
+COMMON_SETTINGS = {
+    # MPI and Gloo allocate scratch memory in each large call. Left to its defaults, malloc hands
+    # that back to the kernel each time, and their figures would be of page faults.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+OPEN_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+}
+FIND_PACKAGE = (
+    "import importlib.util, sys; "
+    "print(*importlib.util.find_spec(sys.argv[1]).submodule_search_locations, sep='\\n')"
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: int
+    cpus: list[list[int]] | None = None  # for each rank; None leaves the ranks unbound
+    tcp: bool = False
+    share_gpu: bool = False
+    keep_going: bool = False
+
+    @property
+    def crowded(self) -> bool:
+        allowed = os.sched_getaffinity(0) if self.cpus is None else set().union(*self.cpus)
+        return self.ranks > len(allowed)
+
+
+def _core_of(cpu: int) -> tuple[int, int]:
+    topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+    try:
+        package = int((topology / "physical_package_id").read_text())
+        return package, int((topology / "core_id").read_text())
+    except (OSError, ValueError):
+        return 0, cpu
+
+
+def share_cpus(ranks: int) -> list[list[int]]:
+    """Equal shares of the allowed processors; of whole cores, while there are enough."""
+    cores: dict[tuple[int, int], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0), key=_core_of):
+        cores.setdefault(_core_of(cpu), []).append(cpu)
+    units = list(cores.values())
+    if ranks > len(units):
+        units = [[cpu] for core in units for cpu in core]
+    firsts = [rank * len(units) // ranks for rank in range(ranks + 1)]
+    shares = [units[first : max(end, first + 1)] for first, end in zip(firsts, firsts[1:])]
+    return [[cpu for unit in share for cpu in unit] for share in shares]
+
+
+class Machine:
+    def __init__(self, build: Path, python: str, wanted: list[str]) -> None:
+        self.programs = build.resolve() / "bin"
+        self.python = python
+        self.wanted = wanted
+
+    def _find_package(self, name: str) -> Path | None:
+        """Without importing it, which for PyTorch takes seconds."""
+        try:
+            found = subprocess.check_output(
+                [self.python, "-c", FIND_PACKAGE, name], text=True, stderr=subprocess.DEVNULL
+            )
+        except (OSError, subprocess.CalledProcessError):
+            return None
+        return Path(found.splitlines()[0])
+
+    @cached_property
+    def gpus(self) -> int:
+        count = ctypes.c_int(0)
+        try:
+            driver = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return 0
+        if driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.byref(count))
+        return count.value
+
+    @cached_property
+    def nccl_settings(self) -> dict[str, str]:
+        """Unless one is named, all use the NCCL that PyTorch brings."""
+        package = None if "MUSTER_NCCL_LIBRARY" in os.environ else self._find_package("nvidia.nccl")
+        library = package / "lib" / "libnccl.so.2" if package else None
+        return {"MUSTER_NCCL_LIBRARY": str(library)} if library and library.exists() else {}
+
+    def _lack(self, peer: str) -> str | None:
+        if peer in ("gloo", "torch"):
+            found = self._find_package("torch")
+            return None if found else f"{self.python} has no PyTorch (--python names another)"
+        if not (self.programs / f"bench_{peer}").exists():
+            return f"bench_{peer} was not built, for want of the library's headers"
+        return None
+
+    def with_peers(self, *candidates: str) -> list[str]:
+        """muster, then those of the candidates that are wanted and present."""
+        present = ["muster"]
+        for peer in (peer for peer in candidates if peer in self.wanted):
+            if lack := self._lack(peer):
+                print(f"skipping {peer}: {lack}")
+            else:
+                present.append(peer)
+        return present
+
+    def _launcher(self, library: str, placement: Placement) -> Job:
+        ranks = ["-n", str(placement.ranks)]
+        if library not in ("openmpi", "mpich"):
+            sharing = ["--share-gpu"] * placement.share_gpu
+            going = ["--keep-going"] * placement.keep_going
+            return Job([str(self.programs / "muster"), "run", *ranks, *sharing, *going, "--"])
+        mpirun = (self.programs / f"bench_{library}.launcher").read_text()
+        if library == "mpich":
+            return Job([mpirun, *ranks, "-bind-to", "none", "-hosts", "127.0.0.1"])
+        settings = {
+            "OMPI_MCA_btl": "self,tcp" if placement.tcp else "self,vader",
+            "OMPI_MCA_mpi_yield_when_idle": str(int(placement.crowded)),
+        }
+        options = ["--oversubscribe", "--bind-to", "none"]
+        return Job([mpirun, *ranks, *options], OPEN_MPI_SETTINGS | settings)
+
+    def job(self, library: str, placement: Placement, arguments: list[str], **extra: str) -> Job:
+        launcher = self._launcher(library, placement)
+        command = launcher.command
+        if placement.cpus:
+            shares = " ".join(",".join(map(str, share)) for share in placement.cpus)
+            command += ["sh", str(BENCH / "bind.sh"), shares]
+        if library in ("gloo", "torch"):
+            command += [self.python, str(BENCH / "torch_peer.py")]
+        else:
+            command += [str(self.programs / f"bench_{library}")]
+        settings = COMMON_SETTINGS | launcher.environment | extra
+        if placement.tcp:
+            settings["UCX_TLS"] = "tcp"
+        if placement.tcp and library == "muster":
+            settings["MUSTER_HOST_TRANSPORT"] = "ucx"
+        if any(argument.startswith("cuda") for argument in arguments):
+            settings |= self.nccl_settings
+        return Job(command + arguments, settings)
