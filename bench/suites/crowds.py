@@ -45,7 +45,9 @@ def startup(context: Context) -> None:
     rows = [["median ms", "from the launcher's start", "from the first rank's main"]]
     print_table(rows + [[title, *map(number, own)] for title, own in times.items()])
     if ranks == 4:
-        print_target("4 ranks, launcher included", times["muster, 4 ranks"][0], "at most", 20, " ms")
+        print_target(
+            "4 ranks, launcher included", times["muster, 4 ranks"][0], "at most", 20, " ms"
+        )
 
 
 def _idle_percent(context: Context, library: str, placement: Placement) -> float | None:

@@ -40,7 +40,9 @@ class Trial:
         elif len(errors) < self.survivors:
             parts.append(f"the whole job ended {elapsed:.1f} s later")
         elif recovery := self.delay_ms("recovered"):
-            parts.append(f"recovery alone took {number(recovery - (self.delay_ms('error') or 0))} ms")
+            parts.append(
+                f"recovery alone took {number(recovery - (self.delay_ms('error') or 0))} ms"
+            )
         return "; ".join(parts)
 
 
@@ -62,7 +64,9 @@ def _try(context: Context, library: str, placement: Placement, device: str, faul
 
 
 def _print_fault(fault: str, trials: dict[str, list[Trial]], on_gpu: bool) -> None:
-    rows = [[f"ms from SIG{fault.upper()}", "runs", "to all errors", "worst", "to recovery", "worst"]]
+    rows = [
+        [f"ms from SIG{fault.upper()}", "runs", "to all errors", "worst", "to recovery", "worst"]
+    ]
     for library, own in trials.items():
         delays = (*_delays(own, "error"), *_delays(own, "recovered"))
         rows.append([library, str(len(own)), *map(number, delays)])
@@ -71,7 +75,9 @@ def _print_fault(fault: str, trials: dict[str, list[Trial]], on_gpu: bool) -> No
         print(f"  {library}: {own[-1].story()}")
     if fault != "kill":
         return
-    print_target("median to all errors", _delays(trials["muster"], "error")[0], "at most", 20, " ms")
+    print_target(
+        "median to all errors", _delays(trials["muster"], "error")[0], "at most", 20, " ms"
+    )
     if not on_gpu:
         recovery = _delays(trials["muster"], "recovered")[0]
         print_target("median to a working shrunk group", recovery, "at most", 100, " ms")

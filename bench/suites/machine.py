@@ -5,6 +5,7 @@ import os
 import subprocess
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from .jobs import Job
@@ -67,7 +68,7 @@ def share_cpus(ranks: int) -> list[list[int]]:
     if ranks > len(units):
         units = [[cpu] for core in units for cpu in core]
     firsts = [rank * len(units) // ranks for rank in range(ranks + 1)]
-    shares = [units[first : max(end, first + 1)] for first, end in zip(firsts, firsts[1:])]
+    shares = [units[first : max(end, first + 1)] for first, end in pairwise(firsts)]
     return [[cpu for unit in share for cpu in unit] for share in shares]
 
 

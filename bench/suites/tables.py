@@ -36,5 +36,7 @@ def print_target(what: str, value: float | None, bound: str, target: float, unit
     if value is None:
         verdict = "not measured"
     else:
-        verdict = "met" if (value >= target if bound == "at least" else value <= target) else "MISSED"
+        verdict = (
+            "met" if (value >= target if bound == "at least" else value <= target) else "MISSED"
+        )
     print(f"  {what}: {number(value, unit)} (target: {bound} {target:g}{unit}) {verdict}")

@@ -54,6 +54,7 @@ typedef struct bench_job {
 
     void *scratch; /* device memory for bench_maximum */
     char error[1024];
+    unsigned code; /* the library's own for that error, if it has one */
 } bench_job;
 
 struct bench_library {

@@ -9,6 +9,7 @@ enum { STYLE_PLAIN, STYLE_HANDLE };
 static bench_status check(bench_job *job, muster_status status) {
     if (status == MUSTER_OK)
         return BENCH_OK;
+    job->code = status;
     return bench_error(job, status == MUSTER_ERR_UNSUPPORTED ? BENCH_UNSUPPORTED : BENCH_FAILED,
                        "%s", muster_last_error());
 }

@@ -1,0 +1,106 @@
+#include "commands.h"
+
+#include "bench/launch.h"
+#include "check/check.h"
+#include "common/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_TIMEOUT_MS = 60000, MOST_RANKS = 4096 };
+
+static const char usage[] =
+    "usage: muster check [-n N] [--device DEVICE] [--share-gpu] [--timeout-ms MS]\n\n"
+    "Lists the libraries, devices and transports, times verified transfers, and says how to cure\n"
+    "what is wrong. Run it under a launcher, or alone with -n. Exits with 1 if there is a problem.\n\n"
+    "  -n N             start N ranks on this machine\n"
+    "  --device DEVICE  cpu: leave GPUs out; cuda or cuda:N: insist on them\n"
+    "                   (default: test them if every rank has one)\n"
+    "  --share-gpu      with -n: all ranks use one GPU\n"
+    "  --timeout-ms MS  deadline of each step (default 60000)\n";
+
+static bool refuse(const char *complaint, const char *word) {
+    fprintf(stderr, "muster check: %s ", complaint);
+    cli_print_quoted(stderr, word);
+    fputs("\n`muster check --help` lists the options.\n", stderr);
+    return false;
+}
+
+static bool read_option(check *c, const char *option, const char *value) {
+    int64_t ranks = 0;
+    if (!strcmp(option, "-n")) {
+        bool valid = cli_parse_integer(value, 1, MOST_RANKS, &ranks);
+        c->own_ranks = (int)ranks;
+        return valid || refuse("-n takes a number from 1 to 4096, not", value);
+    }
+    if (!strcmp(option, "--timeout-ms"))
+        return cli_parse_integer(value, 1, INT32_MAX, &c->timeout_ms) ||
+               refuse("--timeout-ms takes a number above 0, not", value);
+    if (strcmp(option, "--device") != 0)
+        return refuse("there is no option", option);
+    c->device = value;
+    return !strcmp(value, "cpu") || bench_is_gpu(value) ||
+           refuse("--device takes cpu, cuda or cuda:N, not", value);
+}
+
+static bool read_options(check *c, int argc, char **argv) {
+    for (int i = 1; i < argc; i++) {
+        const char *option = argv[i];
+        if (!strcmp(option, "--share-gpu"))
+            c->share_gpu = true;
+        else if (!read_option(c, option, ++i < argc ? argv[i] : ""))
+            return false;
+    }
+    return c->own_ranks || !c->share_gpu || refuse("-n must go with", "--share-gpu");
+}
+
+static bench_status check_host(check *c) {
+    double start = bench_now();
+    bench_status formed = bench_muster.open(&c->host);
+    double ms = (bench_now() - start) * 1e3;
+    check_say(c, "muster", "%s", muster_version());
+    check_take_inventory(c);
+    BENCH_TRY(formed);
+    check_say(c, "group", "%d rank%s, formed in %.1f ms%s", c->host.size,
+              c->host.size == 1 ? "" : "s", ms,
+              c->host.size == 1 ? "; use -n or a launcher to test transports" : "");
+    check_transports(c);
+    if (!c->host_connected)
+        return BENCH_OK;
+    BENCH_TRY(check_compare_machines(c));
+    return check_host_speed(c);
+}
+
+static int run_checks(check *c) {
+    c->host = (bench_job){.library = &bench_muster, .name = "check", .timeout_ms = c->timeout_ms};
+    bench_status status = check_host(c);
+    if (status == BENCH_OK)
+        check_gpus(c);
+    else
+        check_failure(c, &c->host, status);
+    /* Also a barrier: a launcher ends the job when one rank fails, cutting the others short. */
+    double problems = c->problems;
+    if (status != BENCH_FAILED && c->host_connected &&
+        bench_maximum(&c->host, &problems, 1) != BENCH_OK) {
+        check_failure(c, &c->host, BENCH_FAILED);
+        problems++;
+    }
+    check_say(c, "result", "%s", problems > 0 ? "FAILED" : "no problem found");
+    bench_close(&c->host, status == BENCH_FAILED);
+    return problems > 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+int cli_check(int argc, char **argv) {
+    for (int i = 1; i < argc; i++) {
+        if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
+            fputs(usage, stdout);
+            return EXIT_SUCCESS;
+        }
+    }
+    check c = {.timeout_ms = DEFAULT_TIMEOUT_MS};
+    if (!read_options(&c, argc, argv))
+        return CLI_EXIT_USAGE;
+    if (c.own_ranks && !bench_was_launched())
+        return bench_launch(c.own_ranks, c.share_gpu, argc, argv);
+    return run_checks(&c);
+}

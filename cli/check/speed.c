@@ -1,0 +1,111 @@
+/* Verified latency and bandwidth, by the measuring core of `muster bench`. */
+#include "check/check.h"
+
+#include "bench/cuda.h"
+#include "bench/measure.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { SMALL_BYTES = 8, LARGE_MIB = 16 };
+
+static const bench_method method = {.seconds = 0.05};
+
+/* `peer` is rank 0's partner in a ping-pong, or 0 for an all-reduce of all ranks. */
+static bench_status time_path(const check *c, bench_job *job, int peer, const char *transport) {
+    bench_case what = {.bytes = SMALL_BYTES, .dtype = MUSTER_F32, .op = MUSTER_SUM, .peer = peer};
+    what.operation = bench_find_operation(peer ? "ping_pong" : "all_reduce");
+    bench_buffers buffers = {0};
+    bench_result small;
+    bench_result large;
+    bench_status status = bench_measure(job, &buffers, &what, &method, &small);
+    what.bytes = LARGE_MIB << 20;
+    if (status == BENCH_OK)
+        status = bench_measure(job, &buffers, &what, &method, &large);
+    /* Freeing device memory would wait for a kernel that waits for this rank. */
+    if (status == BENCH_FAILED)
+        muster_group_abort(job->state, job->error);
+    bench_buffers_free(&buffers);
+    BENCH_TRY(status);
+
+    char path[64] = "all_reduce";
+    if (peer)
+        snprintf(path, sizeof path, "send to rank %d%s", peer, transport);
+    check_say(c, job->stream ? "gpu" : "host",
+              "%s: %.2f us at %d B, %.2f GB/s at %d MiB, data verified", path, small.median * 1e6,
+              SMALL_BYTES, (double)large.bytes / large.median / 1e9, LARGE_MIB);
+    return BENCH_OK;
+}
+
+/* The last rank that rank 0 reaches that way, or 0. */
+static double last_peer(const check *c, const char *transport) {
+    int peer = c->host.rank == 0 ? c->host.size - 1 : 0;
+    while (peer > 0 && strcmp(muster_group_transport(c->host.state, peer), transport) != 0)
+        peer--;
+    return peer;
+}
+
+bench_status check_host_speed(check *c) {
+    double peers[] = {last_peer(c, "shm"), last_peer(c, "ucx")};
+    BENCH_TRY(bench_maximum(&c->host, peers, 2));
+    if (peers[0] > 0)
+        BENCH_TRY(time_path(c, &c->host, (int)peers[0], " over shm"));
+    if (peers[1] > 0)
+        BENCH_TRY(time_path(c, &c->host, (int)peers[1], " over ucx"));
+    return time_path(c, &c->host, 0, NULL);
+}
+
+static bench_status time_gpus(const check *c, bench_job *job) {
+    BENCH_TRY(bench_muster.open(job));
+    if (job->size > 1)
+        BENCH_TRY(time_path(c, job, job->size - 1, ""));
+    return time_path(c, job, 0, NULL);
+}
+
+/* Only ranks that this command started are known to see the same devices. */
+static bool has_too_few_gpus(const check *c) {
+    bench_job asker = {0};
+    int devices = 0;
+    return c->own_ranks && !c->share_gpu && bench_cuda_device_count(&asker, &devices) == BENCH_OK &&
+           devices < c->own_ranks;
+}
+
+static bool may_skip_gpus(const check *c, bool any_lacks_gpu) {
+    if (c->device)
+        return !bench_is_gpu(c->device);
+    if (any_lacks_gpu) {
+        check_say(c, "gpu", "not tested: %s has no GPU",
+                  c->inventory.found[CHECK_CUDA] ? "another rank" : "rank 0");
+        return true;
+    }
+    if (!has_too_few_gpus(c))
+        return false;
+    check_say(c, "gpu", "not tested: there are fewer GPUs than ranks; lower -n or add --share-gpu");
+    return true;
+}
+
+void check_gpus(check *c) {
+    const check_inventory *own = &c->inventory;
+    double any_lacks[] = {!own->found[CHECK_CUDA], !own->found[CHECK_NCCL]};
+    if (c->host_connected && bench_maximum(&c->host, any_lacks, 2) != BENCH_OK) {
+        check_failure(c, &c->host, BENCH_FAILED);
+        return;
+    }
+    if (may_skip_gpus(c, any_lacks[0] > 0))
+        return;
+    if (!own->found[CHECK_CUDA])
+        check_problem(c, "there is no usable GPU",
+                      "see that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES hides none");
+    else if (!own->found[CHECK_NCCL])
+        check_problem(c, "there is a GPU but no usable NCCL",
+                      "install NCCL 2.18 or later, or set MUSTER_NCCL_LIBRARY to a libnccl.so.2; "
+                      "PyTorch has one in site-packages/nvidia/nccl/lib");
+    if (any_lacks[0] + any_lacks[1] > 0)
+        return;
+    bench_job job = {.library = &bench_muster, .name = "check-gpu", .timeout_ms = c->timeout_ms};
+    job.device = c->device ? c->device : c->share_gpu ? "cuda:0" : "cuda";
+    bench_status status = time_gpus(c, &job);
+    if (status != BENCH_OK)
+        check_failure(c, &job, status);
+    bench_close(&job, status == BENCH_FAILED);
+}
