@@ -72,6 +72,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=positive, help="runs of each job, as time allows")
     add("--seconds", type=positive, help="time for a suite's repeats, or to watch a fault")
     add("--time-ms", type=positive, default=40, help="time for each row of a run (default 40)")
+    add("--idle-ms", type=positive, default=10000, help="the wait in one-core (default 10000)")
     add("--rewrite", action="store_true", help="dirty host inputs before each call")
     add("--build", type=Path, default=BENCH.parent / "build", help="CMake's build folder")
     add("--python", default=sys.executable, help="an interpreter that has PyTorch")
@@ -107,6 +108,7 @@ def main() -> int:
         repeats=arguments.repeats,
         seconds=arguments.seconds,
         time_ms=arguments.time_ms,
+        idle_ms=arguments.idle_ms,
         rewrite=arguments.rewrite,
         faults=arguments.faults,
     )

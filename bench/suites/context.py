@@ -18,6 +18,7 @@ class Context:
     repeats: int | None
     seconds: float | None
     time_ms: int
+    idle_ms: int
     rewrite: bool
     faults: list[str]
 

@@ -10,7 +10,6 @@ from .samples import collect, timing_arguments
 from .tables import number, print_heading, print_table, print_target, size_text
 
 MANY_RANKS = 256
-IDLE_SECONDS = 10
 
 
 def _start(context: Context, library: str, ranks: int) -> Outcome:
@@ -51,11 +50,10 @@ def startup(context: Context) -> None:
 
 
 def _idle_percent(context: Context, library: str, placement: Placement) -> float | None:
-    wait = context.seconds or IDLE_SECONDS
     # A library that never sleeps shows that in a second.
-    ms = round(1e3 * (wait if library == "muster" else 1))
+    ms = context.idle_ms if library == "muster" else min(context.idle_ms, 1000)
     job = context.machine.job(library, placement, ["scenario", "idle", "cpu", str(ms)])
-    outcome = context.journal.run(library, job, wait + 20)
+    outcome = context.journal.run(library, job, ms / 1e3 + 20)
     return 100 * sum(outcome.values("cpu_share")) if outcome.status == 0 else None
 
 

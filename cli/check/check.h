@@ -4,7 +4,12 @@
 
 #include "bench/library.h"
 
-typedef enum check_component { CHECK_CUDA, CHECK_NCCL, CHECK_UCX, CHECK_COMPONENTS } check_component;
+typedef enum check_component {
+    CHECK_CUDA,
+    CHECK_NCCL,
+    CHECK_UCX,
+    CHECK_COMPONENTS
+} check_component;
 
 /* What a rank can load. It travels between ranks as bytes. */
 typedef struct check_inventory {

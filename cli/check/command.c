@@ -12,7 +12,8 @@ enum { DEFAULT_TIMEOUT_MS = 60000, MOST_RANKS = 4096 };
 static const char usage[] =
     "usage: muster check [-n N] [--device DEVICE] [--share-gpu] [--timeout-ms MS]\n\n"
     "Lists the libraries, devices and transports, times verified transfers, and says how to cure\n"
-    "what is wrong. Run it under a launcher, or alone with -n. Exits with 1 if there is a problem.\n\n"
+    "what is wrong. Run it under a launcher, or alone with -n. Exits with 1 if there is a "
+    "problem.\n\n"
     "  -n N             start N ranks on this machine\n"
     "  --device DEVICE  cpu: leave GPUs out; cuda or cuda:N: insist on them\n"
     "                   (default: test them if every rank has one)\n"

@@ -52,8 +52,10 @@ void check_transports(check *c) {
     c->host_connected = list_peers(c, "none") == 0;
     long processors = sysconf(_SC_NPROCESSORS_ONLN);
     if (neighbours >= processors)
-        check_say(c, "note", "%d ranks share %ld processors, so the times below are longer than "
-                  "they need be", neighbours + 1, processors);
+        check_say(c, "note",
+                  "%d ranks share %ld processors, so the times below are longer than "
+                  "they need be",
+                  neighbours + 1, processors);
     if (c->host_connected)
         return;
     if (c->inventory.found[CHECK_CUDA])
