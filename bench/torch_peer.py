@@ -17,6 +17,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 PERIOD = 127
@@ -41,8 +42,8 @@ def emit(**fields: object) -> None:
 
 def open_group(device_name: str, style: str) -> torch.device:
     """Each style gets keys of its own in the launcher's store, so one process can try them all."""
-    launcher = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    store = dist.PrefixStore(style, launcher)
+    launcher = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = PrefixStore(style, launcher)
     if device_name == "cpu":
         dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
         return torch.device("cpu")

@@ -12,7 +12,7 @@ BENCH = Path(__file__).resolve().parents[2] / "bench"
 BUILD = Path(os.environ["BUILD_FOLDER"])
 sys.path.insert(0, str(BENCH))
 
-from suites import host, jobs, samples  # noqa: E402
+from suites import host, jobs, samples
 
 
 def bench_json(*arguments):
