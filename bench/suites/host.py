@@ -103,6 +103,8 @@ def shared_memory(context: Context) -> None:
     operations, sizes = context.operations or list(TARGETS), context.sizes or SIZES
     print_heading(f"Shared memory, {ranks} ranks, f32. {SIZE_NOTE}")
     libraries = context.machine.with_peers("openmpi", "mpich", *_gloo(context))
+    if "openmpi" in libraries:
+        libraries[2:2] = context.machine.open_mpi_variants()
     placement = Placement(ranks, share_cpus(ranks))
     jobs = [job for name in libraries for job in _jobs(context, name, placement, operations, sizes)]
     if "all_reduce" in operations:

@@ -27,8 +27,18 @@ OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl_vader_eager_limit": "8192",  # by default 4 KiB and its header just miss it
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_btl_tcp_if_include": "lo",
+}
+# No one setting of Open MPI is its fastest at all sizes, so each of these counts as a peer.
+OPEN_MPI_VARIANTS = {
+    "openmpi two-copy": {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"},
+    "openmpi ucx": {
+        "OMPI_MCA_pml": "ucx",
+        "OMPI_MCA_pml_ucx_tls": "any",
+        "OMPI_MCA_pml_ucx_devices": "any",
+    },
 }
 FIND_PACKAGE = (
     "import importlib.util, sys; "
@@ -72,6 +82,14 @@ def share_cpus(ranks: int) -> list[list[int]]:
     return [[cpu for unit in share for cpu in unit] for share in shares]
 
 
+def _output_of(*command: str) -> str:
+    """Empty if the command is missing or fails."""
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=20)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
 class Machine:
     def __init__(self, build: Path, python: str, wanted: list[str]) -> None:
         self.programs = build.resolve() / "bin"
@@ -80,13 +98,8 @@ class Machine:
 
     def _find_package(self, name: str) -> Path | None:
         """Without importing it, which for PyTorch takes seconds."""
-        try:
-            found = subprocess.check_output(
-                [self.python, "-c", FIND_PACKAGE, name], text=True, stderr=subprocess.DEVNULL
-            )
-        except (OSError, subprocess.CalledProcessError):
-            return None
-        return Path(found.splitlines()[0])
+        found = _output_of(self.python, "-c", FIND_PACKAGE, name).splitlines()
+        return Path(found[0]) if found else None
 
     @cached_property
     def gpus(self) -> int:
@@ -124,6 +137,11 @@ class Machine:
                 present.append(peer)
         return present
 
+    def open_mpi_variants(self) -> list[str]:
+        launcher = Path((self.programs / "bench_openmpi.launcher").read_text())
+        has_ucx = "mca:pml:ucx:" in _output_of(str(launcher.with_name("ompi_info")), "--parsable")
+        return [name for name in OPEN_MPI_VARIANTS if has_ucx or name != "openmpi ucx"]
+
     def _launcher(self, library: str, placement: Placement) -> Job:
         ranks = ["-n", str(placement.ranks)]
         if library not in ("openmpi", "mpich"):
@@ -140,17 +158,20 @@ class Machine:
         options = ["--oversubscribe", "--bind-to", "none"]
         return Job([mpirun, *ranks, *options], OPEN_MPI_SETTINGS | settings)
 
-    def job(self, library: str, placement: Placement, arguments: list[str], **extra: str) -> Job:
+    def job(self, name: str, placement: Placement, arguments: list[str], **extra: str) -> Job:
+        """`name` is a library's, or a variant's."""
+        library = name.split()[0]
         launcher = self._launcher(library, placement)
         command = launcher.command
-        if placement.cpus:
+        # Gloo has several threads for each rank, and is slower when they are confined.
+        if placement.cpus and library != "gloo":
             shares = " ".join(",".join(map(str, share)) for share in placement.cpus)
             command += ["sh", str(BENCH / "bind.sh"), shares]
         if library in ("gloo", "torch"):
             command += [self.python, str(BENCH / "torch_peer.py")]
         else:
             command += [str(self.programs / f"bench_{library}")]
-        settings = COMMON_SETTINGS | launcher.environment | extra
+        settings = COMMON_SETTINGS | launcher.environment | OPEN_MPI_VARIANTS.get(name, {}) | extra
         if placement.tcp:
             settings["UCX_TLS"] = "tcp"
         if placement.tcp and library == "muster":
