@@ -142,7 +142,7 @@ static int post(mu_nccl_comm *comm, mu_stream *stream, request call, const char 
     int admitted = admit(comm, stream, &call, name);
     int ended = end_group();
     /* The bug that muster was founded on. */
-    if (ended == MU_NCCL_IN_PROGRESS && is_transfer(&call) && !version_from(23))
+    if (ended == MU_NCCL_IN_PROGRESS && is_transfer(&call) && !version_from(24))
         return MU_NCCL_SUCCESS;
     return admitted != MU_NCCL_SUCCESS ? admitted : ended;
 }
