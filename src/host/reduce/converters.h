@@ -7,12 +7,12 @@
 
 typedef void lane_converter(void *to, const void *from);
 
-/* Compilers convert well only to twice or half the width, hence the steps through `halves`. */
-INLINE vector load_quarters(const void *from) {
-    return __builtin_convertvector(__builtin_convertvector(*(const quarters *)from, halves),
-                                   vector);
+/* Each byte becomes the upper one of a 16-bit lane. */
+INLINE halves load_quarters(const void *from) {
+    return __builtin_convertvector(*(const quarters *)from, halves) << 8;
 }
 
+/* Compilers convert well only to half the width, hence the step through `halves`. */
 INLINE void store_quarters(void *to, vector lanes) {
     *(quarters *)to = __builtin_convertvector(__builtin_convertvector(lanes, halves), quarters);
 }
@@ -33,16 +33,22 @@ PASSED void narrow_bf16_lanes(void *to, const void *from) {
     *(halves *)to = __builtin_convertvector(round_off(canonical_f32(load(from)), 16), halves);
 }
 
+/* With one more bit of exponent, an e4m3 is an f16 of a 256th of its value. Only NaN's magnitude
+ * carries into that bit when it is incremented, which makes it f16's NaN. */
 PASSED void widen_e4m3_lanes(void *to, const void *from) {
-    store(to, decode(load_quarters(from), E4M3_FORMAT));
+    halves bits = load_quarters(from);
+    halves magnitude = (bits & 0x7f00) >> 1;
+    halves scaled = (bits & 0x8000) | ((magnitude + 0x80) & 0x4000) | magnitude;
+    store(to, (vector)((f32v)widen_f16(scaled) * 256));
 }
 
 PASSED void narrow_e4m3_lanes(void *to, const void *from) {
     store_quarters(to, encode(load(from), E4M3_FORMAT));
 }
 
+/* An e5m2 is the upper byte of an f16. */
 PASSED void widen_e5m2_lanes(void *to, const void *from) {
-    store(to, decode(load_quarters(from), E5M2_FORMAT));
+    store(to, widen_f16(load_quarters(from)));
 }
 
 PASSED void narrow_e5m2_lanes(void *to, const void *from) {
