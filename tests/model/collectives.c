@@ -1,6 +1,8 @@
 /* Random collectives, and what each must leave in this rank's buffers. */
 #include "model/step.h"
 
+#include <stdlib.h>
+
 enum { KINDS = MUSTER_ALL_TO_ALL + 1 };
 
 static const struct {
@@ -231,8 +233,8 @@ void post_collective(sequence *run) {
 }
 
 void post_coalesced(sequence *run) {
-    muster_collective list[5];
-    size_t length = draw(&run->shared, MU_LENGTH(list) + 1);
+    size_t length = draw(&run->shared, 6);
+    muster_collective *list = test_alloc(length * sizeof *list);
     step_describe(run->current, " coalesce");
     for (size_t i = 0; i < length; i++) {
         collective c = {0};
@@ -242,4 +244,5 @@ void post_coalesced(sequence *run) {
     step_upload(run);
     muster_call how = step_call(run, draw(&run->own, 3) > 0);
     step_posted(run, muster_coalesce(run->group, list, length, &how));
+    free(list);
 }

@@ -62,7 +62,7 @@ void serial_put(void *data, size_t index, muster_dtype dtype, uint64_t bits) {
 }
 
 static uint64_t sign_bit(muster_dtype dtype) {
-    return UINT64_C(1) << (8 * types[dtype].size - 1);
+    return UINT64_C(1) << (8 * types[dtype].size - 1) % 64;
 }
 
 double serial_decode(uint64_t bits, muster_dtype dtype) {
