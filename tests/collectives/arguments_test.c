@@ -30,8 +30,10 @@ REFUSALS_TEST(unknown_types_and_ops) {
     REFUSED(muster_all_gather(group, a, b, 1, (muster_dtype)-1, NULL), "all_gather", "-1");
     REFUSED(muster_all_to_all(group, a, b, 1, (muster_dtype)256, NULL), "all_to_all", "256");
     REFUSED(muster_all_reduce(group, a, b, 1, MUSTER_F32, (muster_op)256, NULL), "op", "256");
-    REFUSED(muster_reduce(group, a, b, 1, MUSTER_F32, MUSTER_BXOR, 0, NULL), "bxor", "f32");
-    REFUSED(muster_reduce_scatter(group, a, b, 0, MUSTER_BOOL, MUSTER_AVG, NULL), "avg", "bool");
+    CHECK_ERROR(muster_reduce(group, a, b, 1, MUSTER_F32, MUSTER_BXOR, 0, NULL),
+                MUSTER_ERR_UNSUPPORTED, "bxor", "f32");
+    CHECK_ERROR(muster_reduce_scatter(group, a, b, 0, MUSTER_BOOL, MUSTER_AVG, NULL),
+                MUSTER_ERR_UNSUPPORTED, "avg", "bool");
 }
 
 REFUSALS_TEST(roots_outside_the_group) {
@@ -90,7 +92,7 @@ REFUSALS_TEST(one_bad_entry_refuses_a_whole_list) {
 REFUSALS_TEST(bad_children) {
     muster_group *child = NULL;
     REFUSED(muster_group_split(group, -2, 0, &child), "color", "-2");
-    REFUSED(muster_group_split(group, 0, 0, NULL), "NULL");
+    REFUSED(muster_group_split(group, 0, 0, NULL), "child");
     REFUSED(muster_group_subgroup(group, (int[]){1, 2}, 2, &child), "rank 2");
     REFUSED(muster_group_subgroup(group, (int[]){1, 1}, 2, &child), "rank 1");
     REFUSED(muster_group_subgroup(group, (int[]){0}, 1, &child), "rank 1");

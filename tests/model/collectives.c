@@ -167,8 +167,8 @@ static void prepare_buffers(sequence *run, collective *c) {
     }
     if (gets)
         write_expected(run, c, out.within->after + out.offset);
-    call->in = address_of(run, in, gives);
     call->out = address_of(run, out, gets);
+    call->in = call->kind == MUSTER_BROADCAST ? NULL : address_of(run, in, gives);
     step_describe(run->current, "%s", in_place ? " in place" : "");
 }
 
