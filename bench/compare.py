@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--faults", type=names_from(faults.FAULTS), default=list(faults.FAULTS), help="kill, stop")
     add("--repeats", type=positive, help="runs of each job, as time allows")
     add("--seconds", type=positive, help="time for a suite's repeats, or to watch a fault")
-    add("--time-ms", type=positive, default=40, help="time for each row of a run (default 40)")
+    add("--time-ms", type=positive, help="time for each row of a run (default 40; GPU 300)")
     add("--idle-ms", type=positive, default=10000, help="the wait in one-core (default 10000)")
     add("--rewrite", action="store_true", help="dirty host inputs before each call")
     add("--build", type=Path, default=BENCH.parent / "build", help="CMake's build folder")

@@ -22,7 +22,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 PERIOD = 127
 USUAL_BATCHES, FEWEST_BATCHES = 15, 3
-GPU_BURST = 16
+GPU_BURST = 20
 
 
 @dataclass(frozen=True)
@@ -129,11 +129,15 @@ def make_case(operation: str, size: int, device: torch.device) -> Case:
 
 def time_batch(case: Case, iterations: int, device: torch.device) -> list[float]:
     """Seconds until the calls were done, and until they had returned, on the slowest rank."""
-    calls = case.calls * iterations
+    cold = int(iterations > 1)
+    warm_calls = case.calls * (iterations - cold)
     start = time.perf_counter()
-    for call in calls:
+    for call in case.calls * cold:
         call()
-    host = time.perf_counter() - start
+    warm = time.perf_counter()
+    for call in warm_calls:
+        call()
+    host = (time.perf_counter() - warm) * iterations / (iterations - cold)
     if device.type == "cuda":
         torch.cuda.synchronize()
     return maximum([time.perf_counter() - start, host * case.counts_host_time], device)

@@ -17,7 +17,7 @@ class Context:
     sizes: list[int] | None
     repeats: int | None
     seconds: float | None
-    time_ms: int
+    time_ms: int | None
     idle_ms: int
     rewrite: bool
     faults: list[str]

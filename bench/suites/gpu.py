@@ -28,7 +28,7 @@ def _jobs(
     placement, device = context.gpu_placement(context.ranks or 2)
 
     def job(library: str, own_sizes: list[int], styles: str, mode: str = "auto") -> Job:
-        arguments = timing_arguments(context, operations, own_sizes)
+        arguments = timing_arguments(context, operations, own_sizes, time_ms=300)
         arguments += ["--device", device, "--style", styles, "--batches", "5"]
         return context.machine.job(library, placement, arguments, MUSTER_NCCL_MODE=mode)
 

@@ -26,9 +26,13 @@ class Samples:
         return statistics.median(values) if values else None
 
 
-def timing_arguments(context: Context, operations: list[str], sizes: list[int]) -> list[str]:
+def timing_arguments(
+    context: Context, operations: list[str], sizes: list[int], time_ms: int = 40
+) -> list[str]:
     arguments = [",".join(operations), "--sizes", ",".join(map(str, sizes)), "--json"]
-    return [*arguments, "--time-ms", str(context.time_ms)] + ["--rewrite"] * context.rewrite
+    return [*arguments, "--time-ms", str(context.time_ms or time_ms)] + [
+        "--rewrite"
+    ] * context.rewrite
 
 
 def collect(context: Context, jobs: list[tuple[str, Job]], repeats: int, seconds: float) -> Samples:

@@ -11,9 +11,9 @@ enum {
     FEWEST_BATCHES = 3,
     MOST_ITERATIONS = 1 << 20,
     /* A GPU's bursts stay short enough that no queue fills and makes the host wait. Those of small
-     * calls are long enough that the first call, which is cold, counts for little. */
+     * calls have one length, so that host times compare whatever the device's speed. */
     LONGEST_GPU_BURST = 32,
-    SHORTEST_SMALL_GPU_BURST = 16,
+    SMALL_GPU_BURST = 20,
     SMALL_BYTES = 65536,
 };
 
@@ -70,14 +70,28 @@ static bench_status agree(const trial *t, bench_status own, batch_times *times) 
                        t->what->operation->name, t->buffers->total_bytes);
 }
 
-static bench_status time_batch(const trial *t, int iterations, batch_times *times) {
+static bench_status time_on_cpu(const trial *t, int iterations, batch_times *times) {
     double start = bench_now();
-    bench_status status = make_calls(t, iterations);
+    BENCH_TRY(make_calls(t, iterations));
     times->host = times->total = bench_now() - start;
-    if (status == BENCH_OK && t->job->stream) {
-        status = bench_cuda_wait(t->job);
-        times->total = bench_now() - start;
-    }
+    return BENCH_OK;
+}
+
+/* The first call follows a wait and finds the caches cold, so the host time is that of the rest. */
+static bench_status time_on_gpu(const trial *t, int iterations, batch_times *times) {
+    int cold = iterations > 1;
+    double start = bench_now();
+    BENCH_TRY(make_calls(t, cold));
+    BENCH_TRY(time_on_cpu(t, iterations - cold, times));
+    times->host *= (double)iterations / (iterations - cold);
+    BENCH_TRY(bench_cuda_wait(t->job));
+    times->total = bench_now() - start;
+    return BENCH_OK;
+}
+
+static bench_status time_batch(const trial *t, int iterations, batch_times *times) {
+    *times = (batch_times){0};
+    bench_status status = (t->job->stream ? time_on_gpu : time_on_cpu)(t, iterations, times);
     if (status == BENCH_OK)
         status = bench_finish(t->job);
     if (t->call_count == 1 && t->calls[0].kind == BENCH_RECV)
@@ -102,14 +116,15 @@ static bench_status calibrate(const trial *t, int *iterations) {
             count = (int)fmin(count * fmin(wanted / times.total, 16), most);
         }
     }
-    bool small_on_gpu = t->job->stream && t->buffers->total_bytes <= SMALL_BYTES;
-    *iterations = small_on_gpu ? (int)fmax(count, SHORTEST_SMALL_GPU_BURST) : count;
+    *iterations = count;
     return BENCH_OK;
 }
 
 static bench_status warm_up(const trial *t, int *iterations) {
     batch_times times;
     *iterations = t->method->iterations;
+    if (!*iterations && t->job->stream && t->buffers->total_bytes <= SMALL_BYTES)
+        *iterations = SMALL_GPU_BURST;
     return *iterations ? time_batch(t, *iterations, &times) : calibrate(t, iterations);
 }
 

@@ -240,7 +240,7 @@ void bench_print_help(const bench_library *library, const char *program) {
            "  -d, --dtype LIST  element types (default f32)\n"
            "  -o, --op LIST     reductions (default sum)\n"
            "  --device DEVICE   cpu (default), cuda or cuda:N\n"
-           "  --share-gpu       with -n: all ranks use one GPU\n"
+           "  --share-gpu       with -n: let ranks share a GPU\n"
            "  --style LIST      how calls are made: %s (default)%s%s\n"
            "  --peer RANK       rank 0's partner in ping_pong and stream (default 1)\n"
            "  --rewrite         dirty the input before each call; the time includes that\n"

@@ -17,7 +17,7 @@ static const char usage[] =
     "  -n N             start N ranks on this machine\n"
     "  --device DEVICE  cpu: leave GPUs out; cuda or cuda:N: insist on them\n"
     "                   (default: test them if every rank has one)\n"
-    "  --share-gpu      with -n: all ranks use one GPU\n"
+    "  --share-gpu      with -n: let ranks share a GPU\n"
     "  --timeout-ms MS  deadline of each step (default 60000)\n";
 
 static bool refuse(const char *complaint, const char *word) {

@@ -103,7 +103,7 @@ void check_gpus(check *c) {
     if (any_lacks[0] + any_lacks[1] > 0)
         return;
     bench_job job = {.library = &bench_muster, .name = "check-gpu", .timeout_ms = c->timeout_ms};
-    job.device = c->device ? c->device : c->share_gpu ? "cuda:0" : "cuda";
+    job.device = c->device ? c->device : "cuda";
     bench_status status = time_gpus(c, &job);
     if (status != BENCH_OK)
         check_failure(c, &job, status);
