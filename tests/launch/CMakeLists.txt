@@ -1,0 +1,24 @@
+# A user's program, which every launcher must be able to start as it is.
+add_executable(launch_rank EXCLUDE_FROM_ALL rank.c)
+target_link_libraries(launch_rank PRIVATE muster)
+
+add_library(launch_support STATIC EXCLUDE_FROM_ALL command.c)
+target_link_libraries(launch_support PUBLIC test_support)
+target_compile_definitions(launch_support PRIVATE MUSTER_PROGRAM="$<TARGET_FILE:muster_cli>"
+                                                  RANK_PROGRAM="$<TARGET_FILE:launch_rank>")
+add_dependencies(launch_support muster_cli launch_rank)
+muster_add_tests(launch_support)
+
+find_package(Python3 COMPONENTS Interpreter QUIET)
+foreach(name torch_store launchers)
+  if(MUSTER_SANITIZE)
+    break()
+  elseif(Python3_EXECUTABLE)
+    add_test(NAME launch_${name}_test COMMAND ${Python3_EXECUTABLE} -B
+                                              ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py -v)
+  else()
+    add_test(NAME launch_${name}_test COMMAND ${CMAKE_COMMAND} -E echo "skipping: no Python")
+  endif()
+  set_tests_properties(launch_${name}_test PROPERTIES LABELS interop
+                       ENVIRONMENT MUSTER_TEST_BUILD=${PROJECT_BINARY_DIR})
+endforeach()
