@@ -155,7 +155,8 @@ muster_status muster_group_flush(muster_group *group);
 /* A collective. Ranks of one color form a child, ordered by key and then by rank;
  * MUSTER_NO_COLOR gives NULL. Returns once all have called; the child forms in the background. */
 muster_status muster_group_split(muster_group *group, int color, int key, muster_group **child);
-/* A child of the listed ranks, in the list's order. Only they call, all with the same list. */
+/* A child of the listed ranks, in the list's order. Only they call, all with the same list. Returns
+ * at once; until they all have, it is pending work of `group`. */
 muster_status muster_group_subgroup(muster_group *group, const int *ranks, int length,
                                     muster_group **child);
 /* Breaks the group on every rank: pending and later calls fail with `reason` (may be NULL). */

@@ -122,7 +122,7 @@ static muster_status read_collective(const void *entries, size_t index, mu_argum
     if ((unsigned)entry->kind >= MU_LENGTH(kinds))
         return mu_error(MUSTER_ERR_INVALID, "kind %d is no collective", (int)entry->kind);
     mu_kind kind = kinds[entry->kind];
-    if (kind == MU_BROADCAST && entry->in && entry->in != entry->out)
+    if (kind == MU_BROADCAST && entry->count > 0 && entry->in && entry->in != entry->out)
         return mu_error(MUSTER_ERR_INVALID,
                         "a broadcast's data is `out`, and it takes no other `in`");
     *arguments = (mu_arguments){.kind = kind,

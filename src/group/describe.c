@@ -55,8 +55,8 @@ static muster_status read_type(const mu_arguments *arguments, mu_op *op) {
     REFUSE_IF((unsigned)reduction >= MU_OP_COUNT, "op %d is no muster_op", (int)reduction);
     if (MU_UNLIKELY((reduction == MUSTER_AVG && dtype == MUSTER_BOOL) ||
                     (reduction >= MUSTER_BAND && mu_dtypes[dtype].floating)))
-        return mu_error(MUSTER_ERR_UNSUPPORTED, "op %s does not apply to %s",
-                        muster_op_name(reduction), mu_dtypes[dtype].name);
+        return mu_error(MUSTER_ERR_INVALID, "op %s does not apply to %s", muster_op_name(reduction),
+                        mu_dtypes[dtype].name);
     op->signature.dtype = (uint8_t)dtype;
     op->signature.op = (uint8_t)reduction;
     return MUSTER_OK;

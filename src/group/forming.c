@@ -73,7 +73,10 @@ static muster_status set_up_backends(muster_group *group) {
 static void *form(void *arg) {
     muster_group *group = arg;
     muster_status status = MUSTER_OK;
-    if (!mu_health_has_met(group->health)) {
+    if (group->meet) {
+        group->meet(group, group->meet_arg);
+        status = mu_ledger_failure(&group->ledger);
+    } else if (!mu_health_has_met(group->health)) {
         status = meet(group);
         if (status != MUSTER_OK)
             fail_meeting(group, status);

@@ -2,6 +2,7 @@
 #ifndef MU_GROUP_GROUP_H
 #define MU_GROUP_GROUP_H
 
+#include "base/buffer.h"
 #include "base/error.h"
 #include "base/fork.h"
 #include "gpu/gpu.h"
@@ -28,6 +29,10 @@ struct muster_group {
     mu_thread former;
     mu_op *opening;    /* pending until the group has formed */
     int *parent_ranks; /* NULL if it has no parent */
+    /* For a subgroup: how the forming thread gets the ranks' cards. It frees `arg`. */
+    void (*meet)(muster_group *group, void *arg);
+    void *meet_arg;
+    mu_buffer subgroups; /* how often each set of ranks has made one; under the ledger's lock */
     mu_traits traits;
 };
 
@@ -68,6 +73,9 @@ muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rend
                                     mu_roster *roster, muster_group **child);
 /* Forms the group in the background. If that cannot start, discards it and sets it to NULL. */
 muster_status mu_group_start(muster_group **group);
+
+/* The parent's, with a name that goes on from the parent's. */
+mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent);
 
 /* Room for `size` ranks. A roster starts as MU_EMPTY_ROSTER, and may be freed in any state. */
 #define MU_EMPTY_ROSTER ((mu_roster){.rank = -1, .door.listener = -1})

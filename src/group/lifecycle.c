@@ -18,6 +18,7 @@ static void destroy(mu_ledger *ledger) {
     if (group->opening)
         mu_ledger_drop_op(group->opening);
     mu_ledger_free(ledger);
+    mu_buffer_free(&group->subgroups);
     free(group->parent_ranks);
     free(group);
 }
@@ -72,7 +73,7 @@ muster_status muster_group_open(const muster_options *options, muster_group **gr
     mu_rendezvous *rendezvous = NULL;
     mu_place place;
     if (!group)
-        return mu_error(MUSTER_ERR_INVALID, "open needs a place for the group");
+        return mu_error(MUSTER_ERR_INVALID, "the place for the group is NULL");
     *group = NULL;
     MU_TRY(mu_options_read(options, &read, &traits));
     MU_TRY(mu_rendezvous_create(&read, &traits.settings, false, &rendezvous, &place));

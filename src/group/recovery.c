@@ -71,7 +71,7 @@ static muster_status shrink(muster_group *group, int min_size, mu_roster *roster
 muster_status muster_group_shrink(muster_group *group, int min_size, muster_group **survivors) {
     mu_roster roster = MU_EMPTY_ROSTER;
     if (!survivors)
-        return mu_error(MUSTER_ERR_INVALID, "shrink needs a place for the survivors");
+        return mu_error(MUSTER_ERR_INVALID, "the place for the survivors is NULL");
     *survivors = NULL;
     MU_TRY(mu_group_check(group));
     if (min_size < 0 || min_size > group->ledger.size)
@@ -159,7 +159,7 @@ muster_status muster_group_grow(muster_group *group, int new_size, muster_group 
     mu_roster roster = MU_EMPTY_ROSTER;
     mu_swap swap;
     if (!grown)
-        return mu_error(MUSTER_ERR_INVALID, "grow needs a place for the grown group");
+        return mu_error(MUSTER_ERR_INVALID, "the place for the grown group is NULL");
     *grown = NULL;
     MU_TRY(mu_group_check(group));
     if (new_size < group->ledger.size || new_size > MOST_RANKS)
@@ -170,8 +170,8 @@ muster_status muster_group_grow(muster_group *group, int new_size, muster_group 
         return mu_ledger_fail_here(&group->ledger, mu_out_of_memory());
     answer->size = new_size;
     answer->old_size = group->ledger.size;
-    muster_status status =
-        mu_swap_begin(&swap, group, (mu_signature){.kind = MU_GROW, .count = new_size});
+    mu_swap_begin(&swap, group, (mu_signature){.kind = MU_GROW, .count = new_size});
+    muster_status status = mu_swap_await(&swap);
     if (status == MUSTER_OK)
         status = grow(&swap, answer, &roster, grown);
     mu_roster_free(&roster);
@@ -208,7 +208,7 @@ muster_status muster_group_join(const muster_options *options, muster_group **gr
     mu_rendezvous *rendezvous = NULL;
     mu_place place;
     if (!group)
-        return mu_error(MUSTER_ERR_INVALID, "join needs a place for the group");
+        return mu_error(MUSTER_ERR_INVALID, "the place for the group is NULL");
     *group = NULL;
     MU_TRY(mu_options_read(options, &read, &traits));
     if (read.rank != 0 || read.world_size != 0)

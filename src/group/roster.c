@@ -3,6 +3,14 @@
 
 #include <stdlib.h>
 
+mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent) {
+    *traits = parent->traits;
+    memset(traits->name, 0, sizeof traits->name);
+    mu_text name = MU_TEXT(traits->name);
+    mu_text_add(&name, "%.96s/", parent->traits.name);
+    return name;
+}
+
 muster_status mu_roster_reserve(mu_roster *roster, int size) {
     roster->cards = calloc(size, sizeof *roster->cards);
     roster->parent_ranks = calloc(size, sizeof *roster->parent_ranks);

@@ -10,12 +10,13 @@ static bool can_swap(const void *arg) {
     return mu_kinds[op->signature.kind].collective ? op->host.finished : op->ledger->formed;
 }
 
-muster_status mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature) {
+void mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature) {
     mu_ledger *ledger = &group->ledger;
     mu_op *op = &swap->op;
     bool collective = mu_kinds[signature.kind].collective;
     swap->group = group;
     *op = (mu_op){.signature = signature, .ledger = ledger, .timeout_ns = ledger->timeout_ns};
+    op->has_handle = !collective; /* its caller does not wait for it */
     mu_ledger_lock(ledger);
     ledger->references++;
     if (mu_ledger_failure(ledger)) {
@@ -28,8 +29,12 @@ muster_status mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature sig
         mu_host_settle(group->host);
     }
     mu_ledger_unlock(ledger);
-    mu_progress_until(ledger, can_swap, op, MU_NEVER);
-    return mu_op_is_over(op) ? mu_ledger_report(ledger, op) : MUSTER_OK;
+}
+
+muster_status mu_swap_await(mu_swap *swap) {
+    mu_op *op = &swap->op;
+    mu_progress_until(op->ledger, can_swap, op, MU_NEVER);
+    return mu_op_is_over(op) ? mu_ledger_report(op->ledger, op) : MUSTER_OK;
 }
 
 /* A failure that comes after the swap is the parent's alone: the child needs nothing more of it. */

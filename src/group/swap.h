@@ -10,9 +10,10 @@ typedef struct mu_swap {
     mu_op op;
 } mu_swap;
 
-/* Waits until the group has formed and, for a collective, until all ranks have made the call. It is
- * ended whatever this returns. */
-muster_status mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature);
+/* Posts it; it must then be ended. */
+void mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature);
+/* Waits until the group has formed and, for a collective, until all ranks have made the call. */
+muster_status mu_swap_await(mu_swap *swap);
 /* An error breaks the group, since the others cannot do without this rank. Returns how it ended. */
 muster_status mu_swap_end(mu_swap *swap, muster_status status);
 
