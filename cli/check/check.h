@@ -20,6 +20,7 @@ typedef struct check_inventory {
 typedef struct check {
     const char *device; /* NULL: the GPUs if there are any */
     int64_t timeout_ms;
+    size_t bytes;  /* at which bandwidth is measured */
     int own_ranks; /* that this command started; 0 under a launcher */
     bool share_gpu;
 

@@ -1,16 +1,17 @@
 #include "commands.h"
 
 #include "bench/launch.h"
+#include "bench/sizes.h"
 #include "check/check.h"
 #include "common/text.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_TIMEOUT_MS = 60000, MOST_RANKS = 4096 };
+enum { DEFAULT_TIMEOUT_MS = 60000, DEFAULT_BYTES = 16 << 20, MOST_RANKS = 4096 };
 
 static const char usage[] =
-    "usage: muster check [-n N] [--device DEVICE] [--share-gpu] [--timeout-ms MS]\n\n"
+    "usage: muster check [OPTIONS]\n\n"
     "Lists the libraries, devices and transports, times verified transfers, and says how to cure\n"
     "what is wrong. Run it under a launcher, or alone with -n. Exits with 1 if there is a "
     "problem.\n\n"
@@ -18,6 +19,7 @@ static const char usage[] =
     "  --device DEVICE  cpu: leave GPUs out; cuda or cuda:N: insist on them\n"
     "                   (default: test them if every rank has one)\n"
     "  --share-gpu      with -n: let ranks share a GPU\n"
+    "  --size SIZE      where bandwidth is measured (default 16M)\n"
     "  --timeout-ms MS  deadline of each step (default 60000)\n";
 
 static bool refuse(const char *complaint, const char *word) {
@@ -33,6 +35,12 @@ static bool read_option(check *c, const char *option, const char *value) {
         bool valid = cli_parse_integer(value, 1, MOST_RANKS, &ranks);
         c->own_ranks = (int)ranks;
         return valid || refuse("-n takes a number from 1 to 4096, not", value);
+    }
+    if (!strcmp(option, "--size")) {
+        bench_sizes sizes = {0};
+        bool valid = !bench_sizes_add(&sizes, value) && sizes.count == 1;
+        c->bytes = sizes.bytes[0];
+        return valid || refuse("--size takes one size, such as 64K or 16MiB, not", value);
     }
     if (!strcmp(option, "--timeout-ms"))
         return cli_parse_integer(value, 1, INT32_MAX, &c->timeout_ms) ||
@@ -98,7 +106,7 @@ int cli_check(int argc, char **argv) {
             return EXIT_SUCCESS;
         }
     }
-    check c = {.timeout_ms = DEFAULT_TIMEOUT_MS};
+    check c = {.timeout_ms = DEFAULT_TIMEOUT_MS, .bytes = DEFAULT_BYTES};
     if (!read_options(&c, argc, argv))
         return CLI_EXIT_USAGE;
     if (c.own_ranks && !bench_was_launched())

@@ -3,11 +3,12 @@
 
 #include "bench/cuda.h"
 #include "bench/measure.h"
+#include "bench/sizes.h"
 
 #include <stdio.h>
 #include <string.h>
 
-enum { SMALL_BYTES = 8, LARGE_MIB = 16 };
+enum { SMALL_BYTES = 8 };
 
 static const bench_method method = {.seconds = 0.05};
 
@@ -19,7 +20,7 @@ static bench_status time_path(const check *c, bench_job *job, int peer, const ch
     bench_result small;
     bench_result large;
     bench_status status = bench_measure(job, &buffers, &what, &method, &small);
-    what.bytes = LARGE_MIB << 20;
+    what.bytes = c->bytes;
     if (status == BENCH_OK)
         status = bench_measure(job, &buffers, &what, &method, &large);
     /* Freeing device memory would wait for a kernel that waits for this rank. */
@@ -28,12 +29,14 @@ static bench_status time_path(const check *c, bench_job *job, int peer, const ch
     bench_buffers_free(&buffers);
     BENCH_TRY(status);
 
+    char size[32];
     char path[64] = "all_reduce";
     if (peer)
         snprintf(path, sizeof path, "send to rank %d%s", peer, transport);
     check_say(c, job->stream ? "gpu" : "host",
-              "%s: %.2f us at %d B, %.2f GB/s at %d MiB, data verified", path, small.median * 1e6,
-              SMALL_BYTES, (double)large.bytes / large.median / 1e9, LARGE_MIB);
+              "%s: %.2f us at %d B, %.2f GB/s at %s, data verified", path, small.median * 1e6,
+              SMALL_BYTES, (double)large.bytes / large.median / 1e9,
+              bench_size_text(large.bytes, size, sizeof size));
     return BENCH_OK;
 }
 

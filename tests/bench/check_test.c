@@ -1,29 +1,32 @@
 /* `muster check` from the outside. */
 #include "command.h"
 
+#define CHECK_SMALL "muster check --size 128K"
+
 TEST(a_machine_without_a_gpu_passes) {
-    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=0 muster check -n 3"), "cuda       absent",
+    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=0 " CHECK_SMALL " -n 3"), "cuda       absent",
                "3 ranks", "shm from rank 0 to ranks 1-2", "send to rank 2 over shm",
-               "data verified", "gpu        not tested", "no problem found");
+               "at 128 KiB, data verified", "gpu        not tested", "no problem found");
 }
 
 TEST(gpus_are_tested_under_a_launcher) {
-    CHECK_TEXT(run_command(0, "muster run -n 2 -- muster check"), "2.28.9",
+    CHECK_TEXT(run_command(0, "muster run -n 2 -- " CHECK_SMALL), "2.28.9",
                "gpu        send to rank 1", "gpu        all_reduce", "no problem found");
 }
 
 TEST(too_few_gpus_are_no_fault) {
-    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=1 muster check -n 2"), "--share-gpu");
+    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=1 " CHECK_SMALL " -n 2"), "--share-gpu");
 }
 
 TEST(a_gpu_that_was_asked_for_must_be_there) {
-    CHECK_TEXT(run_command(1, "STAND_IN_DEVICES=0 muster check --device cuda"),
+    CHECK_TEXT(run_command(1, "STAND_IN_DEVICES=0 " CHECK_SMALL " --device cuda"),
                "PROBLEM    on rank 0: there is no usable GPU", "nvidia-smi", "FAILED");
 }
 
 TEST(one_ranks_missing_nccl_is_named_with_its_cure) {
-    const char *report = run_command(1, "muster run -n 2 -- sh -c '[ $RANK = 0 ] || "
-                                        "export MUSTER_NCCL_LIBRARY=/absent; exec muster check'");
+    const char *report =
+        run_command(1, "muster run -n 2 -- sh -c '[ $RANK = 0 ] || "
+                       "export MUSTER_NCCL_LIBRARY=/absent; exec " CHECK_SMALL "'");
     CHECK_TEXT(report, "on rank 1: there is a GPU but no usable NCCL", "MUSTER_NCCL_LIBRARY");
     CHECK_EQ(count_pieces(report, "PROBLEM"), 1);
 }
@@ -43,5 +46,6 @@ TEST(bad_arguments_are_named) {
     CHECK_TEXT(run_command(2, "muster check -n"), "-n takes a number");
     CHECK_TEXT(run_command(2, "muster check --deep"), "no option \"--deep\"");
     CHECK_TEXT(run_command(2, "muster check --device tpu"), "\"tpu\"");
+    CHECK_TEXT(run_command(2, "muster check --size 8:64"), "one size");
     CHECK_TEXT(run_command(0, "muster check --help"), "usage:");
 }

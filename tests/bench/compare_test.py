@@ -1,5 +1,6 @@
 """The JSON of `muster bench`, and bench/compare.py with whichever peers were built."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -88,6 +89,11 @@ class Suites(unittest.TestCase):
                 text, _ = compare("host", "--sizes", "4K", "--peers", peer)
                 self.assertEqual(text.count("geometric mean"), 6)
                 self.assertNotIn("not measured", text)
+
+    @unittest.skipUnless(importlib.util.find_spec("torch"), "this Python has no PyTorch")
+    def test_host_against_gloo(self):
+        text, _ = compare("host", "--sizes", "4K", "--peers", "gloo", "--seconds", "600")
+        self.assertNotIn("not measured", text)
 
     def test_an_absent_peer_is_named(self):
         narrow = ["--sizes", "8", "--operations", "broadcast"]
