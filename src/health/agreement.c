@@ -115,7 +115,9 @@ bool mu_agreement_receive(mu_health *health, int peer, mu_note *note) {
 
 static void join(mu_health *health, int coordinator) {
     mu_agreement *agreement = &health->agreement;
-    motion head = {.round = agreement->round, .patience_ns = agreement->patience_ns - mu_now()};
+    /* The rest is for agreeing, or for the next coordinator if this one is itself left out. */
+    int64_t patience_ns = (agreement->deadline - mu_now()) / 4 * 3;
+    motion head = {.round = agreement->round, .patience_ns = patience_ns};
     agreement->joined_with = coordinator;
     if (coordinator == health->ledger->rank)
         count_join(health, coordinator, &agreement->card, head.patience_ns);
@@ -182,7 +184,8 @@ void mu_agreement_step(mu_health *health) {
     int rank = health->ledger->rank;
     mu_lock_take(&agreement->lock);
     /* A rank that cannot play its part leaves, so that the others need not wait for it. */
-    if (agreement->accepted.failed || (agreement->called && !health->met))
+    if (agreement->accepted.failed ||
+        (agreement->called && (!health->met || mu_now() >= agreement->deadline)))
         mu_members_say_goodbye(health);
     if (!mu_health_is_gone(health, rank) && (agreement->called || agreement->cutoff_ns)) {
         int coordinator = find_coordinator(health);
@@ -203,7 +206,7 @@ static muster_status explain_failure(mu_health *health) {
     if (!health->met)
         return mu_error(MUSTER_ERR_RENDEZVOUS, "its ranks never all met: %s",
                         mu_ledger_failure(ledger) ? ledger->verdict.text : "it is still forming");
-    if (mu_health_is_gone(health, ledger->rank))
+    if (mu_now() < health->agreement.deadline)
         return mu_error(MUSTER_ERR_PEER_LOST,
                         "rank %d (this one) was taken for lost, and the others go on without it",
                         ledger->rank);
@@ -231,11 +234,11 @@ muster_status mu_health_agree(mu_health *health, const mu_card *card, int64_t de
     muster_status status = MUSTER_OK;
     mu_lock_take(&agreement->lock);
     if (agreement->called) {
-        status = mu_error(MUSTER_ERR_INVALID, "an earlier shrink of it has not come to an end");
+        status = mu_error(MUSTER_ERR_INVALID, "an earlier shrink of it is running, or has failed");
     } else {
         agreement->called = true;
         agreement->card = *card;
-        agreement->patience_ns = deadline - (deadline - mu_now()) / 4;
+        agreement->deadline = deadline;
         mu_links_wake(&health->links);
         status = await_commit(health, deadline);
     }

@@ -28,9 +28,9 @@ typedef struct mu_agreement {
 
     bool called;
     mu_card card;
-    int64_t patience_ns; /* when to leave out those who have not called */
-    int joined_with;     /* the coordinator that has our JOIN, or -1 */
-    mu_buffer accepted;  /* mu_survivor */
+    int64_t deadline;
+    int joined_with;    /* the coordinator that has our JOIN, or -1 */
+    mu_buffer accepted; /* mu_survivor */
     bool accepted_from_another;
     mu_buffer committed;
 

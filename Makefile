@@ -1,0 +1,36 @@
+# Shortcuts over CMake. BUILD, CMAKE_FLAGS, PYTHON and ARGS can be set on the command line.
+BUILD ?= build
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+MAKEFLAGS += --no-print-directory
+compile = cmake --build $(BUILD) --parallel $(JOBS) --target
+
+.PHONY: all configure demo test test-gpu bench bench-gpu clean
+
+all: configure
+	$(compile) all
+
+configure:
+	@cmake -S . -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+
+demo: all
+	examples/demo.sh $(BUILD)
+
+# The tests need nothing but the compiler. Those against UCX, MPI and PyTorch skip what is absent.
+test: all
+	$(compile) tests
+	cd $(BUILD) && ctest --output-on-failure --parallel 2 $(ARGS)
+	@tests/print-skips.sh $(BUILD)
+
+test-gpu: configure
+	tests/gpu/on-gpu.sh $(BUILD)
+
+bench: all
+	$(compile) benchmarks
+	$(PYTHON) bench/compare.py --build $(BUILD) $(or $(SUITES),host) $(ARGS)
+
+bench-gpu:
+	$(MAKE) bench SUITES="$(or $(SUITES),gpu)"
+
+clean:
+	rm -rf $(BUILD)
