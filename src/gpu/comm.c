@@ -15,6 +15,11 @@ static void pause_polling(int64_t started, int64_t now) {
         mu_sleep_until(now + MU_MIN((now - started) / 8, LONGEST_NAP_NS));
 }
 
+static muster_status check_outcome(const mu_nccl *nccl, const char *call, int result) {
+    muster_status status = mu_nccl_check(nccl, call, result);
+    return status == MUSTER_OK || result == MU_NCCL_CUDA_FAILED ? status : MU_SYMPTOM;
+}
+
 /* Waits until the last call on `handle` has taken effect. `give_up` may be NULL. */
 static muster_status settle(const mu_nccl *nccl, mu_nccl_comm *handle, const char *call,
                             const _Atomic bool *give_up, int64_t deadline) {
@@ -22,7 +27,7 @@ static muster_status settle(const mu_nccl *nccl, mu_nccl_comm *handle, const cha
     for (int64_t started = 0;;) {
         MU_TRY(MU_NCCL(nccl, ncclCommGetAsyncError, handle, &state));
         if (state != MU_NCCL_IN_PROGRESS)
-            return mu_nccl_check(nccl, call, state);
+            return check_outcome(nccl, call, state);
         int64_t now = mu_now();
         if ((give_up && *give_up) || now >= deadline)
             return mu_error(MUSTER_ERR_TIMEOUT, "%s did not finish", call);
@@ -96,7 +101,7 @@ muster_status mu_comm_submit(mu_comm *comm, mu_issuer *issue, const void *arg) {
     muster_status issued = issue(arg, working);
     int ended = nccl->ncclGroupEnd();
     MU_TRY(issued);
-    MU_TRY(mu_nccl_check(nccl, "ncclGroupEnd", ended));
+    MU_TRY(check_outcome(nccl, "ncclGroupEnd", ended));
     return await_job(comm, working, "an NCCL launch", MU_NEVER);
 }
 
@@ -105,7 +110,7 @@ muster_status mu_comm_check(mu_comm *comm) {
     if (!comm->working)
         return MUSTER_OK;
     MU_TRY(MU_NCCL(comm->nccl, ncclCommGetAsyncError, comm->working, &state));
-    return mu_nccl_check(comm->nccl, "a running NCCL operation", state);
+    return check_outcome(comm->nccl, "a running NCCL operation", state);
 }
 
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {

@@ -7,6 +7,9 @@
 
 #include <stdatomic.h>
 
+/* The status of an error of NCCL's that a peer may have caused, by dying or by another call. */
+#define MU_SYMPTOM MUSTER_ERR_PEER_LOST
+
 typedef struct mu_comm {
     const mu_nccl *nccl;
     const _Atomic bool *give_up; /* ends every wait but that of mu_comm_finish */

@@ -16,12 +16,16 @@ void mu_lane_leave(mu_lane *lane) {
         mu_bell_ring_fenced(&lane->bell);
 }
 
-/* NCCL's errors are often only the symptom of a peer's death, which makes the better message. */
 void mu_lane_break(mu_lane *lane, muster_status status) {
     mu_ledger *ledger = lane->gpu->ledger;
     lane->state = MU_LANE_BROKEN;
-    if (!lane->gpu->stopping)
-        mu_ledger_suspect(ledger, status, "on rank %d, %s", ledger->rank, muster_last_error());
+    if (lane->gpu->stopping)
+        return;
+    if (status == MU_SYMPTOM)
+        mu_ledger_suspect(ledger, MUSTER_ERR_DEVICE, "on rank %d, %s", ledger->rank,
+                          muster_last_error());
+    else
+        mu_ledger_fail_here(ledger, status);
 }
 
 void mu_lane_check(mu_lane *lane, int64_t now) {

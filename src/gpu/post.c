@@ -100,8 +100,13 @@ muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op) {
     MU_TRY(mu_cuda_enter(&gpu->cuda, &pushed));
     muster_status status = prepare(gpu, op);
     mu_cuda_leave(&gpu->cuda, pushed);
-    if (status != MUSTER_OK)
+    if (status != MUSTER_OK) {
         mu_gpu_unprepare(gpu, op);
+    } else if (op->source) {
+        /* It is known already, and without a handle the caller's variable may not last. */
+        *op->source = op->peer;
+        op->source = NULL;
+    }
     return status;
 }
 

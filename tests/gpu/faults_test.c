@@ -16,13 +16,14 @@ GPU_TEST(a_rank_killed_during_an_all_reduce_is_named_and_the_rest_go_on, 3) {
     muster_group *group = gpu_open();
     muster_group *survivors = NULL;
     int32_t *number = gpu_number(1);
+    int32_t *other = gpu_number(1);
     gpu_check_sum(group);
     if (rank == 1) {
         job_sync();
         job_raise(SIGKILL);
     }
     CHECK_OK(muster_all_reduce(group, number, number, 1, MUSTER_I32, MUSTER_SUM, NULL));
-    muster_work *work = post_sum(group, gpu_number(1), 0);
+    muster_work *work = post_sum(group, other, 0);
     job_sync();
     CU(cuStreamSynchronize, NULL);
     CHECK_ERROR(gpu_finish(work), MUSTER_ERR_PEER_LOST, "rank 1");

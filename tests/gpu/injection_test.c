@@ -2,7 +2,9 @@
 #include "harness.h"
 
 #include <dirent.h>
+#include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct scene {
@@ -12,15 +14,42 @@ typedef struct scene {
     mu_stream *stream;
 } scene;
 
+enum { MOST_NAMES = 80, MOST_POLLS = 6 };
+
+/* How often rank 0 makes each call, and which of them is to fail. */
+typedef struct tally {
+    struct {
+        char name[40];
+        int count;
+    } calls[MOST_NAMES];
+    bool failed;
+} tally;
+
+static char doomed_name[40];
+static int doomed_turn;
 /* The test's own calls to the driver are not the subject. */
-static int spare_own_calls(void) {
-    return atomic_exchange(&controls->calls_until_failure, 0);
+static _Thread_local bool sparing;
+
+static bool is_doomed(const char *call) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (sparing)
+        return false;
+    tally *seen = job_shared();
+    int at = 0;
+    pthread_mutex_lock(&lock);
+    while (seen->calls[at].count > 0 && strcmp(seen->calls[at].name, call) != 0)
+        at++;
+    snprintf(seen->calls[at].name, sizeof seen->calls[at].name, "%s", call);
+    bool doomed = ++seen->calls[at].count == doomed_turn && strcmp(call, doomed_name) == 0;
+    seen->failed |= doomed;
+    pthread_mutex_unlock(&lock);
+    return doomed;
 }
 
 static void check_number(const scene *s, int index, int32_t expected) {
-    int left = spare_own_calls();
+    sparing = true;
     CHECK_EQ(gpu_read_number(s->numbers + index), expected);
-    controls->calls_until_failure = left;
+    sparing = false;
 }
 
 static muster_status exchange(const scene *s) {
@@ -57,14 +86,14 @@ static muster_status collect(const scene *s) {
 
 static muster_status capture(const scene *s) {
     mu_cuda_graph *graph = NULL;
-    int left = spare_own_calls();
+    sparing = true;
     CU(cuStreamBeginCapture_v2, s->stream, MU_CUDA_CAPTURE_MODE_RELAXED);
-    controls->calls_until_failure = left;
+    sparing = false;
     muster_status status = muster_barrier(s->group, MUSTER_CALL(.stream = s->stream));
-    left = spare_own_calls();
+    sparing = true;
     if (driver.cuStreamEndCapture(s->stream, &graph) == MU_CUDA_SUCCESS)
         CU(cuGraphDestroy, graph);
-    controls->calls_until_failure = left;
+    sparing = false;
     return status;
 }
 
@@ -76,8 +105,13 @@ static muster_status split(const scene *s) {
     return status != MUSTER_OK ? status : closed;
 }
 
-static muster_status (*act)(const scene *);
-static int failing_call;
+static muster_status do_everything(const scene *s) {
+    MU_TRY(muster_group_ready(s->group, MUSTER_FOREVER));
+    MU_TRY(exchange(s));
+    MU_TRY(collect(s));
+    MU_TRY(capture(s));
+    return split(s);
+}
 
 static int count_threads(void) {
     int count = 0;
@@ -100,49 +134,59 @@ static int count_threads(void) {
 static void play(int rank) {
     scene s = {NULL, rank, gpu_copy_of((int32_t[4]){1 + rank}, 16), gpu_stream()};
     int objects = controls->live_objects;
-    controls->calls_until_failure = rank == 0 ? failing_call : 0;
+    controls->fails = rank == 0 ? is_doomed : NULL;
     CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group));
-    muster_status status = muster_group_ready(s.group, MUSTER_FOREVER);
-    if (status == MUSTER_OK)
-        status = act(&s);
+    muster_status status = do_everything(&s);
     if (status != MUSTER_OK) {
-        CHECK(status != MUSTER_ERR_TIMEOUT && (rank == 1 || controls->failed_call));
+        CHECK(status != MUSTER_ERR_TIMEOUT && ((tally *)job_shared())->failed);
         CHECK_TEXT(muster_last_error(), status == MUSTER_ERR_INVALID ? "failed" : "rank 0");
-        muster_group_abort(s.group, "after an error on rank 0");
     }
+    if (status == MUSTER_ERR_INVALID)
+        muster_group_abort(s.group, "a call was refused on rank 0");
     job_sync();
     CHECK(muster_group_close(s.group) != MUSTER_ERR_TIMEOUT);
     while (count_threads() > 0)
         test_sleep_ms(1);
     CHECK_EQ(controls->live_objects, objects);
-    if (rank == 0)
-        *(bool *)job_shared() = controls->failed_call != NULL;
 }
 
-static void fail_each_call(muster_status (*scenario)(const scene *), const char *version) {
+/* How often these are called depends on timing, and has no bound. */
+static bool is_part_of_polling(const char *call) {
+    return strstr("cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuEventQuery "
+                  "cuThreadExchangeStreamCaptureMode ncclCommGetAsyncError",
+                  call);
+}
+
+static void fail_each_call(const char *version) {
+    int failures = 0;
     gpu_set_flavour(version, "auto");
-    mu_reserved_streams = 2;
-    act = scenario;
+    setenv("STAND_IN_DELAY_US", "0", 1);
     test_allow_seconds(600);
-    for (failing_call = 1; failing_call == 1 || *(bool *)job_shared(); failing_call++)
-        gpu_run(2, play);
-    CHECK(failing_call > 20);
+    mu_reserved_streams = 2;
+    gpu_run(2, play);
+    tally healthy = *(tally *)job_shared();
+    for (int at = 0; healthy.calls[at].count > 0; at++) {
+        memcpy(doomed_name, healthy.calls[at].name, sizeof doomed_name);
+        int turns = healthy.calls[at].count;
+        if (is_part_of_polling(doomed_name))
+            turns = MU_MIN(turns, MOST_POLLS);
+        for (doomed_turn = 1; doomed_turn <= turns; doomed_turn++) {
+            if (test_knob("TEST_VERBOSE", 0))
+                fprintf(stderr, "failing call %d of %s\n", doomed_turn, doomed_name);
+            gpu_run(2, play);
+            failures += ((tally *)job_shared())->failed;
+        }
+    }
+    printf("%d calls were made to fail\n", failures);
+    CHECK(failures > 100);
 }
 
-TEST(each_call_fails_in_turn_during_transfers) {
-    fail_each_call(exchange, "22203");
+TEST(each_call_fails_in_turn_with_blocking_communicators) {
+    fail_each_call("22809");
 }
 
-TEST(each_call_fails_in_turn_during_collectives) {
-    fail_each_call(collect, "22809");
-}
-
-TEST(each_call_fails_in_turn_during_a_capture) {
-    fail_each_call(capture, "22809");
-}
-
-TEST(each_call_fails_in_turn_during_a_split) {
-    fail_each_call(split, "22501");
+TEST(each_call_fails_in_turn_with_non_blocking_communicators) {
+    fail_each_call("22501");
 }
 
 GPU_TEST_ONCE(abort_and_close_return_though_nccls_abort_sticks, 2) {

@@ -16,13 +16,11 @@
 
 /* The CUDA library exports one of these under the name stand_in. */
 typedef struct stand_in_controls {
-    _Atomic int calls_until_failure; /* when set to N, the Nth call from then on fails */
-    _Atomic(const char *) failed_call;
+    _Atomic(bool (*)(const char *call)) fails; /* if set, it is asked before every call */
     _Atomic bool abort_sticks; /* ncclCommAbort stops the kernels, then waits for this to clear */
     _Atomic bool remote_error; /* running kernels report an asynchronous error */
 
     _Atomic int live_objects; /* streams, events, memory, contexts, communicators, registrations */
-    _Atomic int cuda_calls;
     _Atomic int kernels;
     _Atomic int jobs;     /* threads that NCCL has started */
     _Atomic int own_jobs; /* those of them that the process's first thread asked for */

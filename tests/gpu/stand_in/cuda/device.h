@@ -91,17 +91,16 @@ void graph_own(mu_cuda_graph *graph, void (*release)(void *), void *arg);
 void memory_free(void *data);
 
 /* Starts a call that needs a context, and takes the lock. */
-#define BEGIN_CALL()                \
-    do {                            \
-        if (stand_in_device() < 0)  \
-            return INVALID_CONTEXT; \
-        if (call_fails(__func__))   \
-            return UNKNOWN;         \
-        device_lock();              \
+#define BEGIN_CALL()                  \
+    do {                              \
+        if (stand_in_device() < 0)    \
+            return INVALID_CONTEXT;   \
+        if (stand_in_fails(__func__)) \
+            return UNKNOWN;           \
+        device_lock();                \
     } while (0)
 
-bool call_fails(const char *call);
 /* Ends a call that gives something back: it does so even when it reports a failure. */
-#define RELEASED() (call_fails(__func__) ? UNKNOWN : MU_CUDA_SUCCESS)
+#define RELEASED() (stand_in_fails(__func__) ? UNKNOWN : MU_CUDA_SUCCESS)
 
 #endif

@@ -17,15 +17,8 @@ static _Thread_local mu_context *stack[STACK_DEPTH];
 static _Thread_local int depth;
 
 bool stand_in_fails(const char *call) {
-    if (stand_in.calls_until_failure <= 0 || --stand_in.calls_until_failure != 0)
-        return false;
-    stand_in.failed_call = call;
-    return true;
-}
-
-bool call_fails(const char *call) {
-    stand_in.cuda_calls++;
-    return stand_in_fails(call);
+    bool (*fails)(const char *) = stand_in.fails;
+    return fails && fails(call);
 }
 
 void stand_in_die(const char *misuse) {
@@ -53,11 +46,12 @@ static int device_count(void) {
     return MU_MIN(stand_in_setting("STAND_IN_DEVICES", MOST_DEVICES), MOST_DEVICES);
 }
 
-#define ANSWER(place, value) (call_fails(__func__) ? UNKNOWN : ((place) = (value), MU_CUDA_SUCCESS))
+#define ANSWER(place, value) \
+    (stand_in_fails(__func__) ? UNKNOWN : ((place) = (value), MU_CUDA_SUCCESS))
 
 int cuInit(unsigned flags) {
     (void)flags;
-    if (call_fails(__func__))
+    if (stand_in_fails(__func__))
         return UNKNOWN;
     return device_count() > 0 ? MU_CUDA_SUCCESS : NO_DEVICE;
 }

@@ -100,7 +100,7 @@ int ncclGroupEnd(void) {
     if (group.depth == 0)
         return INVALID_USAGE;
     if (stand_in_fails(__func__))
-        group.error = INTERNAL_ERROR;
+        group.error = CUDA_FAILED;
     return end_group();
 }
 

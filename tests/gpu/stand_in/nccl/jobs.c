@@ -66,7 +66,7 @@ int begin_call(mu_nccl_comm *comm, const char *call) {
         return INVALID_ARGUMENT;
     if (state == MU_NCCL_SUCCESS)
         join_job(comm);
-    return stand_in_fails(call) ? INTERNAL_ERROR : state;
+    return stand_in_fails(call) ? CUDA_FAILED : state;
 }
 
 int end_call(mu_nccl_comm *comm, int result) {
