@@ -135,6 +135,7 @@ static void start_device(void) {
     if (pthread_create(&thread, NULL, run_device, NULL) != 0)
         stand_in_die("the device's thread cannot start");
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    pthread_setname_np(thread, "stand-in-gpu");
     pthread_detach(thread);
     running = true;
 }
