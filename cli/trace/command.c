@@ -29,9 +29,7 @@ static void print_rank(const catalog_entry *entry) {
     cli_print_plain(stdout, entry->header.host);
     printf(", pid %" PRId64 "): ", entry->header.pid);
     cli_print_plain(stdout, entry->position[0] ? entry->position : "no operations");
-    fputs(entry->position[0] ? ", " : "", stdout);
-    cli_print_plain(stdout, entry->state);
-    putchar('\n');
+    printf("%s%s\n", entry->position[0] ? ", " : "", entry->state);
 }
 
 static void print_group(const catalog_entry *entries, size_t count) {

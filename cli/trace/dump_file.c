@@ -8,8 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
-#define MOST_BYTES ((size_t)DUMP_MOST_MIB << 20)
+#define MOST_BYTES ((off_t)DUMP_MOST_MIB << 20)
 #define LONGEST_US 1e15
 #define UTF8_MARK "\xef\xbb\xbf"
 
@@ -25,21 +26,26 @@ bool trace_complain(const char *path, const char *format, ...) {
     return false;
 }
 
-/* Pages of the allocation that the file does not reach are never touched. */
+static bool read_open_file(const char *path, FILE *file, char **text, size_t *length) {
+    struct stat facts;
+    if (fstat(fileno(file), &facts) != 0)
+        return trace_complain(path, "%s", strerror(errno));
+    if (facts.st_size > MOST_BYTES)
+        return trace_complain(path, "a dump has at most %d MiB", DUMP_MOST_MIB);
+    *text = calloc(facts.st_size + 1, 1);
+    if (!*text)
+        return trace_complain(path, "out of memory");
+    *length = fread(*text, 1, facts.st_size, file);
+    return !ferror(file) || trace_complain(path, "%s", strerror(errno));
+}
+
 static bool read_whole(const char *path, char **text, size_t *length) {
     FILE *file = fopen(path, "re");
     if (!file)
         return trace_complain(path, "%s", strerror(errno));
-    *text = malloc(MOST_BYTES + 1);
-    *length = *text ? fread(*text, 1, MOST_BYTES + 1, file) : 0;
-    int cause = !*text ? ENOMEM : ferror(file) ? errno : 0;
+    bool was_read = read_open_file(path, file, text, length);
     fclose(file);
-    if (!*text || cause)
-        return trace_complain(path, "%s", strerror(cause));
-    if (*length > MOST_BYTES)
-        return trace_complain(path, "a dump has at most %d MiB", DUMP_MOST_MIB);
-    (*text)[*length] = '\0';
-    return true;
+    return was_read && *text;
 }
 
 static bool starts_with(const char *text, const char *start) {
@@ -103,14 +109,20 @@ static const char *read_header(json from, dump_header *to) {
     return valid ? NULL : key;
 }
 
-/* Likewise. */
+static bool read_state(json value, char *state, size_t capacity) {
+    return json_to_text(value, state, capacity) &&
+           (!strcmp(state, "posted") || !strcmp(state, "submitted") || !strcmp(state, "done") ||
+            !strcmp(state, "failed"));
+}
+
+/* Returns the name of the first member that is missing or wrong. */
 static const char *read_operation(dump_operation *to) {
     const char *key = NULL;
     json from = to->event;
     to->arguments = json_member(from, "args");
     bool valid =
         json_to_text(json_member(from, key = "name"), to->name, sizeof to->name) &&
-        json_to_text(json_member(to->arguments, key = "state"), to->state, sizeof to->state) &&
+        read_state(json_member(to->arguments, key = "state"), to->state, sizeof to->state) &&
         json_to_integer(json_member(from, key = "tid"), 1, DUMP_MOST_LANES, &to->lane) &&
         json_to_number(json_member(from, key = "ts"), 0, LONGEST_US, &to->start_us) &&
         json_to_number(json_member(from, key = "dur"), 0, LONGEST_US, &to->duration_us);

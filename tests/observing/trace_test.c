@@ -85,6 +85,7 @@ TEST(damage_is_named) {
         {"\"origin_ns\":\"", "\"origin_ns\":\"-", "no valid \"origin_ns\""},
         {"\"traceEvents\"", "\"events\"", "no list of \"traceEvents\""},
         {"\"tid\":1", "\"tid\":99999999", "operation 1 has no valid \"tid\""},
+        {"\"done\"", "\"DONE\"", "operation 1 has no valid \"state\""},
         {"\"dur\":", "\"dur\":-1,\"x\":", "operation 1 has no valid \"dur\""},
         {"\"dp\"", "\"d\xe9p\"", "not UTF-8 (line 1"},
         {"\"dp\"", "\"d\\x\"", "bad escape"},
