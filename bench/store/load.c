@@ -21,7 +21,7 @@ enum { GREET, TICKET, PUBLISH, COUNT, WAIT_FIRST, GET_FIRST, WAIT_NEAR, GET_NEAR
 /* More unanswered connections than the server's backlog holds would time the kernel's retries. */
 enum { MOST_GREETING = 512, MOST_RANKS = 25000, ENTRY_SIZE = 101, PATIENCE_MS = 60000 };
 
-#define PREFIX "/muster/1/0/0:/0/"
+#define PREFIX "/muster/1/0/5:world/0/"
 
 typedef struct message {
     size_t length;

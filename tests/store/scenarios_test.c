@@ -273,7 +273,7 @@ RANKS_TEST(two_world_sizes_are_reported_to_all_at_once, 2) {
 
 /* A verdict begins with the time at which it was given. */
 static void backdate_verdict(muster_store *store) {
-    const char *key = "muster/1/0/0:/0/1/verdict";
+    const char *key = "muster/1/0/5:world/0/1/verdict";
     void *verdict = NULL;
     size_t length = 0;
     CHECK_OK(muster_store_get(store, key, MUSTER_FOREVER, &verdict, &length));
@@ -312,4 +312,19 @@ RANKS_TEST(the_death_of_a_hosting_rank_0_is_named, 2) {
         job_raise(SIGKILL);
     CHECK_ERROR(muster_group_ready(group, MUSTER_FOREVER), MUSTER_ERR_PEER_LOST, "rank 0");
     muster_group_close(group);
+}
+
+/* The abort may come before the store is up, during the exchange or after it. */
+RANKS_TEST(a_name_opens_again_after_all_aborted_it_while_it_formed, 3) {
+    uint64_t seed = (uint64_t)test_knob("TEST_SEED", 1) + (uint64_t)rank;
+    for (int round = 0; round < test_knob("TEST_ROUNDS", 4); round++) {
+        muster_group *aborted = NULL;
+        CHECK_OK(muster_group_open(NULL, &aborted));
+        mu_sleep_until(mu_now() + (int64_t)(test_random(&seed) % 1500) * MU_US);
+        muster_group_abort(aborted, "changed my mind");
+        muster_group_close(aborted);
+        job_sync();
+        open_use_close(NULL);
+        job_sync();
+    }
 }
