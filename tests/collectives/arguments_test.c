@@ -30,10 +30,8 @@ REFUSALS_TEST(unknown_types_and_ops) {
     REFUSED(muster_all_gather(group, a, b, 1, (muster_dtype)-1, NULL), "all_gather", "-1");
     REFUSED(muster_all_to_all(group, a, b, 1, (muster_dtype)256, NULL), "all_to_all", "256");
     REFUSED(muster_all_reduce(group, a, b, 1, MUSTER_F32, (muster_op)256, NULL), "op", "256");
-    CHECK_ERROR(muster_reduce(group, a, b, 1, MUSTER_F32, MUSTER_BXOR, 0, NULL),
-                MUSTER_ERR_UNSUPPORTED, "bxor", "f32");
-    CHECK_ERROR(muster_reduce_scatter(group, a, b, 0, MUSTER_BOOL, MUSTER_AVG, NULL),
-                MUSTER_ERR_UNSUPPORTED, "avg", "bool");
+    REFUSED(muster_reduce(group, a, b, 1, MUSTER_F32, MUSTER_BXOR, 0, NULL), "bxor", "f32");
+    REFUSED(muster_reduce_scatter(group, a, b, 0, MUSTER_BOOL, MUSTER_AVG, NULL), "avg", "bool");
 }
 
 REFUSALS_TEST(roots_outside_the_group) {

@@ -56,18 +56,15 @@ RANKS_TEST(a_subgroup_needs_only_its_members, 4) {
     CHECK_OK(muster_group_close(group));
 }
 
-/* Each rank is in two pairs of a ring, and posts first on the one that its partner posts on last.
+/* Each rank is in two pairs of a ring, and asks first for the one that its partner asks for last.
  */
-RANKS_TEST(overlapping_subgroups_work_at_once, 3) {
+RANKS_TEST(overlapping_subgroups_form_in_any_order, 3) {
     muster_group *group = job_open(NULL), *pairs[2] = {NULL};
     muster_work *works[2] = {NULL};
     int32_t sums[2] = {rank, rank};
     int next = (rank + 1) % 3, previous = (rank + 2) % 3;
-    for (int first = 0; first < 3; first++) {
-        if (first != next)
-            CHECK_OK(muster_group_subgroup(group, (int[]){first, (first + 1) % 3}, 2,
-                                           &pairs[first != rank]));
-    }
+    CHECK_OK(muster_group_subgroup(group, (int[]){rank, next}, 2, &pairs[0]));
+    CHECK_OK(muster_group_subgroup(group, (int[]){previous, rank}, 2, &pairs[1]));
     for (int i = 0; i < 2; i++)
         CHECK_OK(muster_all_reduce(pairs[i], &sums[i], &sums[i], 1, MUSTER_I32, MUSTER_SUM,
                                    MUSTER_CALL(.work = &works[i])));

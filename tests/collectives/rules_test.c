@@ -62,7 +62,7 @@ RANKS_TEST(bools_sum_to_one_and_have_no_average, 3) {
     muster_group *group = job_open(NULL);
     uint8_t flags[] = {1, rank == 1, 0, rank == 2 ? 0x80 : 0};
     CHECK_ERROR(muster_all_reduce(group, flags, flags, 4, MUSTER_BOOL, MUSTER_AVG, NULL),
-                MUSTER_ERR_UNSUPPORTED, "avg", "bool");
+                MUSTER_ERR_INVALID, "avg", "bool");
     CHECK_OK(muster_all_reduce(group, flags, flags, 4, MUSTER_BOOL, MUSTER_SUM, NULL));
     CHECK(memcmp(flags, (uint8_t[]){1, 1, 0, 1}, 4) == 0);
     CHECK_OK(muster_group_close(group));
