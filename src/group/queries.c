@@ -1,6 +1,7 @@
 /* The calls that tell about a group or a machine, and change nothing. */
 #include "group/group.h"
 #include "health/dump.h"
+#include "host/ucx/context.h"
 
 #include <strings.h>
 
@@ -53,5 +54,7 @@ muster_status muster_probe(const char *component, char *text, size_t capacity) {
         return mu_gpu_probe_cuda(&found);
     if (!strcasecmp(component, "nccl"))
         return mu_gpu_probe_nccl(&settings, &found);
+    if (!strcasecmp(component, "ucx"))
+        return mu_ucx_probe(&settings, &found);
     return mu_error(MUSTER_ERR_INVALID, "the component must be \"cuda\", \"nccl\" or \"ucx\"");
 }

@@ -1,6 +1,8 @@
 #include "host/host.h"
 
 #include "base/error.h"
+#include "host/network/collectives.h"
+#include "host/network/remote.h"
 #include "host/shm/board.h"
 #include "host/shm/channels.h"
 #include "host/shm/sentinel.h"
@@ -20,6 +22,10 @@ struct mu_host {
     mu_board board;
     mu_segment segment;
     mu_sentinel sentinel;
+    /* If the group spans machines, these take the board's place. */
+    mu_remote *remote;
+    mu_wire *remote_wire; /* from when it runs */
+    mu_collectives *collectives;
 };
 
 static mu_op *first_of(const mu_list *queue) {
@@ -81,9 +87,20 @@ static bool poll_host(void *self) {
     return (host->running && mu_match_poll(host->match)) || moved;
 }
 
+static bool poll_across_machines(void *self) {
+    mu_host *host = self;
+    bool moved = host->running && mu_collectives_advance(host->collectives, &host->waiting);
+    moved |= host->running && host->channels->poll(host->channels);
+    moved |= host->running && host->remote_wire->poll(host->remote_wire);
+    return (host->running && mu_match_poll(host->match)) || moved;
+}
+
 /* Shared memory moves only when polled, so no buffer is touched after this. */
 static void stop_running(void *self) {
-    ((mu_host *)self)->running = false;
+    mu_host *host = self;
+    host->running = false;
+    if (host->remote_wire)
+        mu_remote_halt(host->remote);
 }
 
 muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **host) {
@@ -103,10 +120,21 @@ muster_status mu_host_form(mu_host *host) {
     MU_TRY(mu_segment_join(&host->segment, host->ledger, host->health));
     MU_TRY(mu_board_init(&host->board, &host->segment, host->health));
     MU_TRY(mu_sentinel_start(&host->sentinel, &host->segment, host->health));
-    if (host->segment.count < host->ledger->size)
-        return mu_error(MUSTER_ERR_RENDEZVOUS, "the ranks are not all on one machine");
+    if (host->segment.count < host->ledger->size) {
+        MU_TRY(mu_collectives_create(host->ledger, host->health, host->match, &host->collectives));
+        MU_TRY(mu_remote_create(host->ledger, host->health, host->match, &host->remote));
+    }
     host->channels = mu_channels_create(&host->segment, host->match);
     return host->channels ? MUSTER_OK : mu_out_of_memory();
+}
+
+static void begin_across_machines(mu_host *host) {
+    host->remote_wire = mu_remote_begin(host->remote);
+    for (int rank = 0; rank < host->ledger->size; rank++) {
+        if (!mu_match_wire(host->match, rank))
+            mu_match_set_wire(host->match, rank, host->remote_wire);
+    }
+    host->ledger->host.poll = poll_across_machines;
 }
 
 void mu_host_begin(mu_host *host) {
@@ -120,22 +148,30 @@ void mu_host_begin(mu_host *host) {
     ledger->bell = &mu_segment_head(segment, segment->index)->bell;
     mu_bell_ring(&ledger->own_bell);
     host->running = true;
-    start_next_collective(host);
+    if (host->remote)
+        begin_across_machines(host);
+    else
+        start_next_collective(host);
     mu_host_settle(host);
 }
 
 muster_status mu_host_close(mu_host *host, int64_t deadline) {
-    (void)deadline;
+    mu_ledger_lock(host->ledger);
+    bool spans_machines = host->remote_wire;
+    mu_ledger_unlock(host->ledger);
+    muster_status status = spans_machines ? mu_remote_close(host->remote, deadline) : MUSTER_OK;
     mu_ledger_lock(host->ledger);
     stop_running(host);
     mu_ledger_unlock(host->ledger);
     mu_sentinel_stop(&host->sentinel);
-    return MUSTER_OK;
+    return status;
 }
 
 void mu_host_destroy(mu_host *host) {
     if (!host)
         return;
+    mu_remote_destroy(host->remote);
+    mu_collectives_destroy(host->collectives);
     free(host->channels);
     mu_board_free(&host->board);
     mu_segment_free(&host->segment);
@@ -164,6 +200,8 @@ static void submit_transfer(mu_host *host, mu_op *op) {
 void mu_host_submit(mu_host *host, mu_op *op) {
     if (mu_kind_is_transfer(op->signature.kind)) {
         submit_transfer(host, op);
+    } else if (MU_UNLIKELY(host->remote_wire)) {
+        mu_list_append(&host->waiting, &op->host.link);
     } else if (host->running && !host->current) {
         start_collective(host, op);
     } else {
@@ -174,12 +212,14 @@ void mu_host_submit(mu_host *host, mu_op *op) {
 }
 
 void mu_host_settle(mu_host *host) {
-    poll_host(host);
+    host->ledger->host.poll(host);
 }
 
 const char *mu_host_transport(const mu_host *host, int peer) {
     const mu_wire *wire = mu_match_wire(host->match, peer);
     if (peer == host->ledger->rank)
         return "self";
+    if (wire && wire == host->remote_wire)
+        return mu_remote_transport(host->remote, peer);
     return wire ? wire->name : "none";
 }

@@ -1,0 +1,126 @@
+/* One collective under way between machines. It goes in steps: each posts some messages, and the
+ * next begins when all of them are over. Two ranks post their messages in the same order. */
+#ifndef MU_HOST_NETWORK_RUN_H
+#define MU_HOST_NETWORK_RUN_H
+
+#include "host/match.h"
+#include "host/network/placement.h"
+
+/* Memory that collectives with data use, one at a time. It only grows. */
+typedef struct mu_scratch {
+    char *data;
+    size_t capacity;
+} mu_scratch;
+
+/* Hands out runs of scratch memory. With no base it only counts them, so that one function can both
+ * measure a layout and lay it out. */
+typedef struct mu_carver {
+    char *base;
+    size_t used;
+} mu_carver;
+
+static inline void *mu_carve(mu_carver *carver, size_t bytes) {
+    char *start = carver->base ? carver->base + carver->used : NULL;
+    carver->used += mu_round_up(bytes, MU_CACHE_LINE);
+    return start;
+}
+
+/* A reduction's operand: elements, or the partials of several ranks. */
+typedef struct mu_operand {
+    const char *data;
+    bool partial;
+} mu_operand;
+
+/* A reduction that the opening carries. */
+typedef struct mu_cargo {
+    size_t count; /* 0: there is none */
+    muster_dtype dtype;
+    muster_op op;
+    const char *in;
+    char *result;
+    /* Scratch. */
+    char *image;
+    char *spare;
+    char *from_members;
+    char *ours;
+    char *theirs;
+    const void **sources;
+    const char *so_far; /* partials */
+} mu_cargo;
+
+/* The stages of a large collective, which it goes through once for each chunk of its blocks. */
+typedef struct mu_stages {
+    const struct mu_stage_kind *const *list;
+    size_t stage;
+    size_t round;
+    size_t rounds;
+    size_t chunk; /* elements */
+    /* Scratch. */
+    char *from_members;
+    char *relayed;
+    char *from_machines;
+    char *folded;
+    char *result;
+    const void **sources;
+    mu_operand *operands;
+} mu_stages;
+
+typedef struct mu_run {
+    const mu_placement *placement;
+    mu_match *match;
+    mu_op *op;
+    enum { MU_RUN_OPENING, MU_RUN_STAGES, MU_RUN_COUNTS, MU_RUN_STUCK, MU_RUN_OVER } phase;
+    int steps; /* of the opening, begun so far */
+    mu_message *messages;
+    size_t posted;
+    size_t finished;
+    mu_cargo cargo;
+    mu_stages stages;
+    size_t *counts;
+} mu_run;
+
+static inline mu_message *mu_run_add(mu_run *run, int peer, const void *data, size_t bytes) {
+    mu_message *message = &run->messages[run->posted++];
+    *message = (mu_message){.op = run->op,
+                            .data = (char *)data,
+                            .bytes = bytes,
+                            .peer = peer,
+                            .context = MU_CONTEXT_COLLECTIVE};
+    return message;
+}
+
+static inline void mu_run_send(mu_run *run, int peer, const void *data, size_t bytes) {
+    mu_match_send(run->match, mu_run_add(run, peer, data, bytes));
+}
+
+static inline void mu_run_recv(mu_run *run, int peer, void *data, size_t bytes) {
+    mu_match_recv(run->match, mu_run_add(run, peer, data, bytes));
+}
+
+/* The largest power of two that is at most the number of machines. Machine m + that folds into m
+ * first; the rest is a balanced tree. Small and large reductions both keep to this order. */
+static inline int mu_run_tree_width(const mu_run *run) {
+    return 1 << (31 - __builtin_clz((unsigned)run->placement->machines));
+}
+
+/* opening.c. Ends the last step and begins the next; false if there is none. */
+bool mu_opening_step(mu_run *run);
+
+/* cargo.c */
+/* Sets the cargo's count, type and op. True if the opening does the whole collective. */
+bool mu_cargo_choose(mu_run *run);
+void mu_cargo_lay_out(mu_run *run, mu_carver *carver);
+void mu_cargo_load(mu_run *run);
+void mu_cargo_unload(const mu_run *run);
+/* Whether an all_to_all_v's opening has shown that each pair agrees on its count. */
+bool mu_cargo_counts_agree(const mu_run *run);
+
+/* stages.c */
+void mu_stages_plan(mu_run *run);
+void mu_stages_lay_out(mu_run *run, mu_carver *carver);
+/* As mu_opening_step. */
+bool mu_stages_step(mu_run *run);
+/* The most messages of any step. */
+size_t mu_stages_most_messages(const mu_placement *placement);
+
+#endif

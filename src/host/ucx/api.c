@@ -1,0 +1,129 @@
+#include "host/ucx/api.h"
+
+#include "base/error.h"
+#include "base/lock.h"
+#include "base/log.h"
+#include "base/text.h"
+
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CURE                                                                                \
+    "host buffers need it to cross machines: install UCX 1.13 or later (libucx0 on Debian " \
+    "and Ubuntu, ucx elsewhere), or set MUSTER_UCX_LIBRARY to the path of its libucp.so.0"
+#define SYMBOL(result, name, parameters) {#name, offsetof(mu_ucp_calls, name)},
+
+mu_ucp_calls mu_ucp;
+
+static _Thread_local char last_complaint[200];
+
+static muster_status bind_calls(void *handle, const char *file) {
+    static const struct {
+        const char *name;
+        size_t offset;
+    } symbols[] = {MU_UCP_CALLS(SYMBOL)};
+    for (size_t i = 0; i < MU_LENGTH(symbols); i++) {
+        void *address = dlsym(handle, symbols[i].name);
+        if (!address)
+            return mu_error(MUSTER_ERR_SYSTEM, "cannot load UCX (%s has no %s); " CURE, file,
+                            symbols[i].name);
+        memcpy((char *)&mu_ucp + symbols[i].offset, &address, sizeof address);
+    }
+    return MUSTER_OK;
+}
+
+static muster_status check_version(void) {
+    unsigned major = 0, minor = 0, patch = 0;
+    mu_ucp.ucp_get_version(&major, &minor, &patch);
+    if (major == MU_UCP_MAJOR && minor >= MU_UCP_MINOR)
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_SYSTEM, "cannot use UCX %u.%u.%u; " CURE, major, minor, patch);
+}
+
+/* UCX would write to stdout. A peer's death makes it complain, which is no news to the program. */
+static MU_PRINTF(6, 0) int relay_log(const char *file, unsigned line, const char *function,
+                                     int level, const void *component, const char *format,
+                                     va_list arguments) {
+    (void)file, (void)line, (void)function, (void)component;
+    char sentence[sizeof last_complaint];
+    vsnprintf(sentence, sizeof sentence, format, arguments);
+    if (level <= MU_UCS_LOG_ERROR)
+        memcpy(last_complaint, sentence, sizeof sentence);
+    mu_log(MUSTER_LOG_INFO, "UCX: %s", sentence);
+    return MU_UCS_LOG_STOP;
+}
+
+static void *library_of(const void *address) {
+    Dl_info found;
+    return dladdr(address, &found) ? found.dli_fbase : NULL;
+}
+
+/* Loading UCX takes SIGHUP and the crash signals. Only setenv could prevent that, and it is not
+ * safe beside other threads, so UCX is made to put back what it found. */
+static void give_back_signals(void *handle) {
+    void *address = dlsym(handle, "ucs_debug_disable_signal");
+    void (*disable)(int) = NULL;
+    memcpy((void *)&disable, &address, sizeof address);
+    for (int number = 1; number < NSIG && disable; number++) {
+        struct sigaction action;
+        void *handler = NULL;
+        if (sigaction(number, NULL, &action) != 0)
+            continue;
+        memcpy(&handler, (void *)&action.sa_handler, sizeof handler);
+        if (library_of(handler) == library_of(address))
+            disable(number);
+    }
+}
+
+static void *open_as_guest(const char *file) {
+    stack_t stack;
+    sigaltstack(NULL, &stack);
+    void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (handle) {
+        give_back_signals(handle);
+        sigaltstack(&stack, NULL);
+    }
+    return handle;
+}
+
+static muster_status load(const char *file) {
+    /* A program that uses UCX itself has its own ideas about signals and logs. */
+    void *shared = dlopen(file, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+    void *handle = shared ? shared : open_as_guest(file);
+    if (!handle)
+        return mu_error(MUSTER_ERR_SYSTEM, "cannot load UCX (%s); " CURE, dlerror());
+    MU_TRY(bind_calls(handle, file));
+    MU_TRY(check_version());
+    if (!shared && !getenv("UCX_LOG_FILE"))
+        mu_ucp.ucs_log_push_handler(relay_log);
+    return MUSTER_OK;
+}
+
+muster_status mu_ucp_load(const mu_settings *settings) {
+    static mu_lock lock;
+    static bool loaded;
+    muster_status status = MUSTER_OK;
+    mu_lock_take(&lock);
+    if (!loaded)
+        status = load(settings->ucx_library[0] ? settings->ucx_library : "libucp.so.0");
+    loaded = status == MUSTER_OK;
+    mu_lock_drop(&lock);
+    return status;
+}
+
+muster_status mu_ucp_check(mu_ucs_status status, const char *attempt) {
+    if (status == MU_UCS_OK)
+        return MUSTER_OK;
+    char storage[2 * sizeof last_complaint];
+    mu_text detail = MU_TEXT(storage);
+    if (last_complaint[0]) {
+        mu_text_add(&detail, "; its last complaint: ");
+        mu_text_add_quoted(&detail, last_complaint);
+    }
+    last_complaint[0] = '\0';
+    return mu_error(MUSTER_ERR_SYSTEM, "UCX cannot %s: %s%s", attempt,
+                    mu_ucp.ucs_status_string(status), storage);
+}

@@ -1,0 +1,249 @@
+#include "host/ucx/worker.h"
+
+#include "base/error.h"
+#include "host/ucx/api.h"
+#include "host/ucx/context.h"
+
+#include <stdlib.h>
+
+enum { FRAME_HANDLER = 0, TICKET_BITS = 32, MOST_PASSES_TO_CLOSE = 1000 };
+
+typedef struct mu_ucx_peer {
+    mu_ucx *ucx;
+    void *endpoint;
+} mu_ucx_peer;
+
+struct mu_ucx {
+    void *context;
+    void *worker;
+    void *address;
+    size_t address_length;
+    int event_fd;
+    int rank;
+    int size;
+    mu_ucx_events events;
+    mu_list busy; /* parcels that UCX has */
+    mu_list spare;
+    mu_list finished; /* messages */
+    mu_ucx_peer peers[];
+};
+
+static void report(mu_ucx_peer *peer, mu_ucs_status status) {
+    mu_ucx *ucx = peer->ucx;
+    ucx->events.broke(ucx->events.arg, (int)(peer - ucx->peers), mu_ucp.ucs_status_string(status));
+}
+
+static mu_ucs_status on_frame(void *arg, const void *header, size_t header_length, void *data,
+                              size_t length, const void *param) {
+    (void)param;
+    mu_ucx *ucx = arg;
+    mu_envelope envelope;
+    if (header_length == sizeof envelope) {
+        memcpy(&envelope, header, sizeof envelope);
+        ucx->events.arrived(ucx->events.arg, &envelope, data, length);
+    }
+    return MU_UCS_OK;
+}
+
+static muster_status start_worker(mu_ucx *ucx) {
+    mu_ucp_worker_params params = {MU_UCP_WORKER_THREAD_MODE, MU_UCS_THREAD_SERIALIZED};
+    mu_ucp_am_handler_param handler = {.field_mask = MU_UCP_HANDLER_ID | MU_UCP_HANDLER_CB |
+                                                     MU_UCP_HANDLER_ARG,
+                                       .id = FRAME_HANDLER,
+                                       .cb = on_frame,
+                                       .arg = ucx};
+    mu_ucs_status status = mu_ucp.ucp_worker_create(ucx->context, &params, &ucx->worker);
+    if (status == MU_UCS_OK)
+        status = mu_ucp.ucp_worker_set_am_recv_handler(ucx->worker, &handler);
+    if (status == MU_UCS_OK)
+        status = mu_ucp.ucp_worker_get_efd(ucx->worker, &ucx->event_fd);
+    if (status == MU_UCS_OK)
+        status = mu_ucp.ucp_worker_get_address(ucx->worker, &ucx->address, &ucx->address_length);
+    return mu_ucp_check(status, "create a worker");
+}
+
+muster_status mu_ucx_open(const mu_ledger *ledger, const mu_address *interface,
+                          mu_ucx_events events, mu_ucx **ucx) {
+    mu_ucx *self = *ucx = calloc(1, sizeof *self + ledger->size * sizeof(mu_ucx_peer));
+    if (!self)
+        return mu_out_of_memory();
+    self->rank = ledger->rank;
+    self->size = ledger->size;
+    self->events = events;
+    mu_list_init(&self->busy);
+    mu_list_init(&self->spare);
+    mu_list_init(&self->finished);
+    muster_status status = mu_ucx_context_open(&ledger->settings, interface, &self->context);
+    if (status == MUSTER_OK)
+        status = start_worker(self);
+    if (status != MUSTER_OK) {
+        mu_ucx_close(self);
+        *ucx = NULL;
+    }
+    return status;
+}
+
+const void *mu_ucx_address(const mu_ucx *ucx, size_t *length) {
+    *length = ucx->address_length;
+    return ucx->address;
+}
+
+static mu_ucx_peer *peer_at(mu_ucx *ucx, int rank) {
+    ucx->peers[rank].ucx = ucx;
+    return &ucx->peers[rank];
+}
+
+static void on_endpoint_error(void *arg, void *endpoint, mu_ucs_status status) {
+    (void)endpoint;
+    report(arg, status);
+}
+
+muster_status mu_ucx_connect(mu_ucx *ucx, int peer, const void *address) {
+    mu_ucx_peer *other = peer_at(ucx, peer);
+    mu_ucp_ep_params params = {.field_mask =
+                                   MU_UCP_EP_ADDRESS | MU_UCP_EP_ERR_MODE | MU_UCP_EP_ERR_HANDLER,
+                               .address = address,
+                               .err_mode = MU_UCP_ERR_MODE_PEER,
+                               .err_handler = {on_endpoint_error, other}};
+    return mu_ucp_check(mu_ucp.ucp_ep_create(ucx->worker, &params, &other->endpoint), "connect");
+}
+
+/* ---- Requests ---- */
+
+static void conclude(mu_parcel *parcel, mu_ucs_status status) {
+    mu_ucx *ucx = parcel->peer->ucx;
+    mu_list_remove(&parcel->link);
+    mu_list_append(&ucx->spare, &parcel->link);
+    if (status != MU_UCS_OK)
+        report(parcel->peer, status);
+    else if (parcel->message)
+        mu_list_append(&ucx->finished, &parcel->message->link);
+}
+
+static void on_sent(void *request, mu_ucs_status status, void *parcel) {
+    conclude(parcel, status);
+    mu_ucp.ucp_request_free(request);
+}
+
+static void on_received(void *request, mu_ucs_status status, const void *info, void *parcel) {
+    (void)info;
+    on_sent(request, status, parcel);
+}
+
+static mu_ucp_request_param prepare(mu_ucx *ucx, mu_parcel *parcel, int peer, mu_message *message) {
+    parcel->peer = peer_at(ucx, peer);
+    parcel->message = message;
+    parcel->receives = false;
+    mu_list_append(&ucx->busy, &parcel->link);
+    return (mu_ucp_request_param){.op_attr_mask = MU_UCP_OP_CALLBACK | MU_UCP_OP_USER_DATA |
+                                                  MU_UCP_OP_MEMORY_TYPE,
+                                  .cb.send = on_sent,
+                                  .user_data = parcel,
+                                  .memory_type = MU_UCS_MEMORY_HOST};
+}
+
+static void track(mu_parcel *parcel, void *result) {
+    parcel->request = result;
+    if (mu_ucs_status_of(result) != MU_UCS_IN_PROGRESS)
+        conclude(parcel, mu_ucs_status_of(result));
+}
+
+bool mu_ucx_send(mu_ucx *ucx, int peer, const mu_envelope *envelope, const void *payload) {
+    mu_parcel *parcel = mu_parcel_pack(&ucx->spare, envelope, payload);
+    if (!parcel)
+        return false;
+    mu_ucp_request_param param = prepare(ucx, parcel, peer, NULL);
+    param.op_attr_mask |= MU_UCP_OP_FLAGS;
+    param.flags = MU_UCP_AM_SEND_EAGER;
+    track(parcel, mu_ucp.ucp_am_send_nbx(parcel->peer->endpoint, FRAME_HANDLER, &parcel->envelope,
+                                         sizeof *envelope, parcel->payload,
+                                         mu_frame_payload_bytes(&envelope->frame), &param));
+    return true;
+}
+
+static uint64_t tag_of(int sender, const mu_message *message) {
+    return (uint64_t)sender << TICKET_BITS | (uint32_t)message->ticket;
+}
+
+static mu_parcel *empty_parcel(mu_ucx *ucx) {
+    return mu_parcel_pack(&ucx->spare, &(mu_envelope){0}, NULL);
+}
+
+bool mu_ucx_push(mu_ucx *ucx, mu_message *message) {
+    mu_parcel *parcel = empty_parcel(ucx);
+    if (!parcel)
+        return false;
+    mu_ucp_request_param param = prepare(ucx, parcel, message->peer, message);
+    track(parcel, mu_ucp.ucp_tag_send_nbx(parcel->peer->endpoint, message->data, message->bytes,
+                                          tag_of(ucx->rank, message), &param));
+    return true;
+}
+
+bool mu_ucx_pull(mu_ucx *ucx, mu_message *message) {
+    mu_parcel *parcel = empty_parcel(ucx);
+    if (!parcel)
+        return false;
+    mu_ucp_request_param param = prepare(ucx, parcel, message->peer, message);
+    param.cb.recv = on_received;
+    parcel->receives = true;
+    track(parcel, mu_ucp.ucp_tag_recv_nbx(ucx->worker, message->data, message->bytes,
+                                          tag_of(message->peer, message), UINT64_MAX, &param));
+    return true;
+}
+
+bool mu_ucx_progress(mu_ucx *ucx) {
+    return mu_ucp.ucp_worker_progress(ucx->worker) > 0;
+}
+
+mu_message *mu_ucx_take_finished(mu_ucx *ucx) {
+    if (mu_list_empty(&ucx->finished))
+        return NULL;
+    mu_message *message = MU_CONTAINER(ucx->finished.next, mu_message, link);
+    mu_list_remove(&message->link);
+    return message;
+}
+
+int mu_ucx_arm(mu_ucx *ucx) {
+    return mu_ucp.ucp_worker_arm(ucx->worker) == MU_UCS_OK ? ucx->event_fd : -1;
+}
+
+/* ---- Closing ---- */
+
+/* A receive that nothing has matched belongs to no endpoint, and must be cancelled. The rest end
+ * with their endpoint. */
+static void cut_off(mu_ucx *ucx) {
+    mu_ucp_request_param force = {.op_attr_mask = MU_UCP_OP_FLAGS, .flags = MU_UCP_CLOSE_FORCE};
+    MU_LIST_EACH(node, &ucx->busy) {
+        if (mu_parcel_at(node)->receives)
+            mu_ucp.ucp_request_cancel(ucx->worker, mu_parcel_at(node)->request);
+    }
+    for (mu_ucx_peer *peer = ucx->peers; peer < ucx->peers + ucx->size; peer++) {
+        void *request = peer->endpoint ? mu_ucp.ucp_ep_close_nbx(peer->endpoint, &force) : NULL;
+        if (mu_ucs_status_of(request) == MU_UCS_IN_PROGRESS)
+            mu_ucp.ucp_request_free(request);
+    }
+    for (int pass = 0; pass < MOST_PASSES_TO_CLOSE; pass++) {
+        if (!mu_ucx_progress(ucx) && mu_list_empty(&ucx->busy))
+            break;
+    }
+    MU_LIST_EACH(node, &ucx->busy) {
+        mu_ucp.ucp_request_free(mu_parcel_at(node)->request);
+    }
+}
+
+/* UCX cannot cancel a receive that is half done. Only the end of the worker stops that one. */
+void mu_ucx_close(mu_ucx *ucx) {
+    if (!ucx)
+        return;
+    if (ucx->address)
+        mu_ucp.ucp_worker_release_address(ucx->worker, ucx->address);
+    if (ucx->worker) {
+        cut_off(ucx);
+        mu_ucp.ucp_worker_destroy(ucx->worker);
+    }
+    if (ucx->context)
+        mu_ucp.ucp_cleanup(ucx->context);
+    mu_parcels_free(&ucx->busy);
+    mu_parcels_free(&ucx->spare);
+    free(ucx);
+}
