@@ -16,10 +16,12 @@ configure:
 demo: all
 	examples/demo.sh $(BUILD)
 
-# The tests need nothing but the compiler. Those against UCX, MPI and PyTorch skip what is absent.
-test: all
-	$(compile) tests
-	cd $(BUILD) && ctest --output-on-failure --parallel 2 $(ARGS)
+# Most of the tests' time is spent waiting for deadlines, so several run at once on any machine.
+test:
+	@tests/get-dependencies.sh
+	$(MAKE) configure
+	$(compile) all tests
+	cd $(BUILD) && ctest --output-on-failure --parallel 4 $(ARGS)
 	@tests/print-skips.sh $(BUILD)
 
 test-gpu: configure

@@ -22,6 +22,15 @@ static inline size_t mu_round_up(size_t value, size_t unit) {
     return (value + unit - 1) / unit * unit;
 }
 
+static inline void mu_prefetch_for_write(const void *line) {
+#if defined(__x86_64__)
+    /* Compilers emit it only under a flag, though processors that lack it ignore it. */
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 static inline void mu_cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

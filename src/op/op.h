@@ -107,8 +107,4 @@ static inline mu_block mu_op_out_block(const mu_op *op, int rank) {
     return mu_op_block(op, op->out_starts, rank);
 }
 
-/* All that this rank reads and writes, once `ledger` is set. */
-size_t mu_op_in_bytes(const mu_op *op);
-size_t mu_op_out_bytes(const mu_op *op);
-
 #endif

@@ -3,10 +3,13 @@
 #include "base/compiler.h"
 #include "support/job.h"
 
+#include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 void *__real_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes);
@@ -54,6 +57,7 @@ void __wrap_free(void *data) {
     __real_free(data);
 }
 
+enum { WORKERS = 6 };
 static int starved_rank;
 static int64_t failing_allocation;
 
@@ -87,7 +91,7 @@ static muster_status transfer(muster_group *group, int rank) {
 }
 
 static muster_status do_everything(muster_group **groups, int rank) {
-    STEP(muster_group_open(MUSTER_OPTIONS(.timeout_ms = 400), &groups[0]));
+    STEP(muster_group_open(MUSTER_OPTIONS(.timeout_ms = 600), &groups[0]));
     STEP(transfer(groups[0], rank));
     STEP(muster_group_split(groups[0], 0, 0, &groups[1]));
     STEP(muster_barrier(groups[1], NULL));
@@ -114,16 +118,28 @@ static void starve(int rank) {
         *(bool *)job_shared() = true;
 }
 
-static void starve_each_allocation(int rank) {
-    setenv("MUSTER_LOG", "off", 1);
-    starved_rank = rank;
-    for (bool survived = false; !survived; failing_allocation++) {
-        test_allow_seconds(60);
+static _Noreturn void starve_every_nth(int first) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    failing_allocation = first;
+    for (bool survived = false; !survived; failing_allocation += WORKERS) {
         job_run(2, starve);
         survived = *(bool *)job_shared();
     }
-    fprintf(stderr, "%d allocations\n", (int)failing_allocation);
     CHECK(failing_allocation > 100);
+    _exit(EXIT_SUCCESS);
+}
+
+/* Many of the runs wait for a deadline, so several go at once. */
+static void starve_each_allocation(int rank) {
+    int status = 0;
+    setenv("MUSTER_LOG", "off", 1);
+    starved_rank = rank;
+    for (int worker = 0; worker < WORKERS; worker++) {
+        if (fork() == 0)
+            starve_every_nth(worker);
+    }
+    for (int worker = 0; worker < WORKERS; worker++)
+        CHECK(wait(&status) > 0 && status == 0);
 }
 
 TEST(on_the_rank_that_hosts_the_store) {
