@@ -130,22 +130,22 @@ void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
     }
 }
 
-static muster_status finish_one(const mu_nccl *nccl, mu_nccl_comm *handle, int64_t deadline) {
+static muster_status finalize(const mu_nccl *nccl, mu_nccl_comm *handle, int64_t deadline) {
     MU_TRY(MU_NCCL(nccl, ncclCommFinalize, handle));
     MU_TRY(settle(nccl, handle, "ncclCommFinalize", NULL, deadline));
-    MU_TRY(join_job(nccl, handle));
-    /* Whether a failed Destroy has freed the handle is unknown, so it is never used again. */
-    nccl->ncclCommDestroy(handle);
-    return MUSTER_OK;
+    return join_job(nccl, handle);
 }
 
+/* Finalizing tells NCCL's threads to end and destroying waits for them, so both are told first. */
 muster_status mu_comm_finish(mu_comm *comm, int64_t deadline) {
-    if (comm->working && comm->working != comm->root)
-        MU_TRY(finish_one(comm->nccl, comm->working, deadline));
-    comm->working = NULL;
-    if (comm->root)
-        MU_TRY(finish_one(comm->nccl, comm->root, deadline));
-    comm->root = NULL;
+    mu_nccl_comm *handles[] = {comm->root, comm->working};
+    int count = !comm->root ? 0 : comm->working == comm->root ? 1 : 2;
+    for (int i = count - 1; i >= 0; i--)
+        MU_TRY(finalize(comm->nccl, handles[i], deadline));
+    /* Whether a failed Destroy has freed its handle is unknown, so it is never used again. */
+    for (int i = count - 1; i >= 0; i--)
+        comm->nccl->ncclCommDestroy(handles[i]);
+    comm->working = comm->root = NULL;
     return MUSTER_OK;
 }
 

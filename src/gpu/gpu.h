@@ -27,7 +27,10 @@ muster_status mu_gpu_form(mu_gpu *gpu);
  * so that the child's communicator is split from the parent's. `child` is NULL for no color. Does
  * not block; the parent's close waits for the split. */
 muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key);
-/* After a flush, or a failure. Ends by the deadline whatever NCCL does, and says what is left. */
+/* After a flush, or a failure: finishes what needs the control links, and starts the teardown. */
+void mu_gpu_stop(mu_gpu *gpu, int64_t deadline);
+/* Stops, then waits for the teardown, which is slow: the peers should hear of the close first. Ends
+ * by the deadline whatever NCCL does, and says what is left. */
 muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline);
 /* When the ledger's last reference goes. */
 void mu_gpu_destroy(mu_gpu *gpu);

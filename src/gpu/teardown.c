@@ -169,14 +169,19 @@ static void await_splits(mu_gpu *gpu, int64_t deadline) {
         mu_sleep_until(mu_now() + MU_MS);
 }
 
-muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline) {
+void mu_gpu_stop(mu_gpu *gpu, int64_t deadline) {
     await_splits(gpu, deadline);
+    if (mu_ledger_failure(gpu->ledger) != MUSTER_OK)
+        mu_health_await_informed(gpu->health);
     mu_ledger_lock(gpu->ledger);
     gpu->stopping = true;
     MU_LIST_EACH(node, &gpu->lanes)
         mu_bell_ring_fenced(&MU_CONTAINER(node, mu_lane, link)->bell);
     mu_ledger_unlock(gpu->ledger);
+}
 
+muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline) {
+    mu_gpu_stop(gpu, deadline);
     /* Leaving threads inside CUDA while the program exits is a risk, so they get a fair chance even
      * if the flush has used up the deadline. */
     int64_t started = mu_now();

@@ -22,6 +22,13 @@ target_link_libraries(test_gpu PUBLIC test_model test_chaos)
 add_dependencies(test_gpu stand_in_nccl)
 muster_add_tests(test_gpu)
 
+file(GLOB backend CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.c)
+add_library(fallible_backend OBJECT EXCLUDE_FROM_ALL ${backend})
+target_compile_definitions(fallible_backend PRIVATE calloc=fallible_calloc)
+target_link_libraries(fallible_backend PRIVATE test_support)
+set_target_properties(fallible_backend PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_link_libraries(gpu_injection_test PRIVATE fallible_backend)
+
 # The founding test must fail against a muster that records without polling first.
 set(submission ${PROJECT_SOURCE_DIR}/src/gpu/comm.c)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${submission})

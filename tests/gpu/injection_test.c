@@ -46,6 +46,13 @@ static bool is_doomed(const char *call) {
     return doomed;
 }
 
+/* This program has its own build of the GPU backend, whose allocations come here. */
+void *fallible_calloc(size_t count, size_t bytes);
+
+void *fallible_calloc(size_t count, size_t bytes) {
+    return controls && controls->fails && is_doomed("calloc") ? NULL : calloc(count, bytes);
+}
+
 static void check_number(const scene *s, int index, int32_t expected) {
     sparing = true;
     CHECK_EQ(gpu_read_number(s->numbers + index), expected);
@@ -135,7 +142,10 @@ static void play(int rank) {
     scene s = {NULL, rank, gpu_copy_of((int32_t[4]){1 + rank}, 16), gpu_stream()};
     int objects = controls->live_objects;
     controls->fails = rank == 0 ? is_doomed : NULL;
-    CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group));
+    if (muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group) != MUSTER_OK) {
+        CHECK_TEXT(muster_last_error(), "out of memory");
+        CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group));
+    }
     muster_status status = do_everything(&s);
     if (status != MUSTER_OK) {
         CHECK(status != MUSTER_ERR_TIMEOUT && ((tally *)job_shared())->failed);
