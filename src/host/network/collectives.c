@@ -64,16 +64,16 @@ static void lay_out(mu_collectives *self, mu_run *run, mu_carver *carver) {
 
 static bool provide_scratch(mu_collectives *self, mu_run *run) {
     mu_scratch *scratch = &self->scratch;
-    mu_carver needed = {0};
+    mu_carver needed = {.used = MU_CACHE_LINE};
     lay_out(self, run, &needed);
     if (needed.used > scratch->capacity) {
         free(scratch->data);
-        scratch->data = aligned_alloc(MU_CACHE_LINE, needed.used);
+        scratch->data = malloc(needed.used);
         scratch->capacity = scratch->data ? needed.used : 0;
     }
     if (!scratch->data)
         return false;
-    lay_out(self, run, &(mu_carver){scratch->data, 0});
+    lay_out(self, run, &(mu_carver){scratch->data, -(uintptr_t)scratch->data % MU_CACHE_LINE});
     return true;
 }
 

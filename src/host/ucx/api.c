@@ -4,9 +4,9 @@
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "host/ucx/guest.h"
 
 #include <dlfcn.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,43 +56,12 @@ static MU_PRINTF(6, 0) int relay_log(const char *file, unsigned line, const char
     return MU_UCS_LOG_STOP;
 }
 
-static void *library_of(const void *address) {
-    Dl_info found;
-    return dladdr(address, &found) ? found.dli_fbase : NULL;
-}
-
-/* Loading UCX takes SIGHUP and the crash signals. Only setenv could prevent that, and it is not
- * safe beside other threads, so UCX is made to put back what it found. */
-static void give_back_signals(void *handle) {
-    void *address = dlsym(handle, "ucs_debug_disable_signal");
-    void (*disable)(int) = NULL;
-    memcpy((void *)&disable, &address, sizeof address);
-    for (int number = 1; number < NSIG && disable; number++) {
-        struct sigaction action;
-        void *handler = NULL;
-        if (sigaction(number, NULL, &action) != 0)
-            continue;
-        memcpy(&handler, (void *)&action.sa_handler, sizeof handler);
-        if (library_of(handler) == library_of(address))
-            disable(number);
-    }
-}
-
-static void *open_as_guest(const char *file) {
-    stack_t stack;
-    sigaltstack(NULL, &stack);
-    void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL);
-    if (handle) {
-        give_back_signals(handle);
-        sigaltstack(&stack, NULL);
-    }
-    return handle;
-}
-
 static muster_status load(const char *file) {
     /* A program that uses UCX itself has its own ideas about signals and logs. */
     void *shared = dlopen(file, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
-    void *handle = shared ? shared : open_as_guest(file);
+    void *handle = shared;
+    if (!shared)
+        MU_TRY(mu_ucx_dlopen(file, &handle));
     if (!handle)
         return mu_error(MUSTER_ERR_SYSTEM, "cannot load UCX (%s); " CURE, dlerror());
     MU_TRY(bind_calls(handle, file));

@@ -2,30 +2,15 @@
 
 #include "base/error.h"
 #include "host/ucx/api.h"
+#include "host/ucx/guest.h"
 
-#include <glob.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define RDMA_FOLDER "/sys/class/infiniband/"
 enum { DEVICES_CAPACITY = 2048 };
-
-/* Adds ",mlx5_0:1" and the like. */
-static size_t add_rdma_ports(mu_text *text) {
-    glob_t ports;
-    if (glob(RDMA_FOLDER "*/ports/*", 0, NULL, &ports) != 0)
-        return 0;
-    size_t count = ports.gl_pathc;
-    for (size_t i = 0; i < count; i++) {
-        const char *device = ports.gl_pathv[i] + strlen(RDMA_FOLDER);
-        mu_text_add(text, ",%.*s:%s", (int)strcspn(device, "/"), device, strrchr(device, '/') + 1);
-    }
-    globfree(&ports);
-    return count;
-}
 
 static bool has_address(const struct ifaddrs *interface, const mu_address *address) {
     const mu_address *own = (const mu_address *)(const void *)interface->ifa_addr;
@@ -47,7 +32,7 @@ static bool list_devices(mu_text *devices, const mu_address *address) {
     /* An alias, such as eth0:1, is no device of its own. */
     const char *name = found ? found->ifa_name : "all";
     mu_text_add(devices, "%.*s", (int)strcspn(name, ":"), name);
-    bool rdma = !found || (!(found->ifa_flags & IFF_LOOPBACK) && add_rdma_ports(devices) > 0);
+    bool rdma = !found || (!(found->ifa_flags & IFF_LOOPBACK) && mu_text_add_rdma_ports(devices) > 0);
     if (all)
         freeifaddrs(all);
     return rdma;
@@ -71,9 +56,6 @@ static void configure(void *config, const mu_address *address) {
     bool rdma = list_devices(&devices, address) || getenv("UCX_NET_DEVICES");
     prefer(config, "", "NET_DEVICES", storage);
     prefer(config, "", "TLS", rdma ? "^sm,self,cuda,rocm" : "tcp");
-    /* The cache patches mmap and its kin in the running program, and only RDMA gains from it. */
-    if (!rdma)
-        prefer(config, "", "RCACHE_ENABLE", "n");
     /* A blocking connect to a machine that is cut off would hold the ledger's lock for minutes. */
     prefer(config, "TCP_", "CONN_NB", "y");
     /* One system call for any frame. */
@@ -103,7 +85,7 @@ muster_status mu_ucx_probe(const mu_settings *settings, mu_text *found) {
     MU_TRY(mu_ucx_context_open(settings, &loopback, &context));
     mu_ucp.ucp_cleanup(context);
     mu_text_add(found, "UCX %s, ", mu_ucp.ucp_get_version_string());
-    if (add_rdma_ports(&ports) > 0)
+    if (mu_text_add_rdma_ports(&ports) > 0)
         mu_text_add(found, "with TCP and the RDMA ports %s", storage + 1);
     else
         mu_text_add(found, "with TCP and no RDMA port");

@@ -1,0 +1,101 @@
+/* As it loads, UCX takes SIGHUP and the crash signals, and rewrites the code of mmap and its kin
+ * under threads that may be running it. Only the environment can stop that. setenv is not safe
+ * beside the program's threads, as it frees the array that they may be reading, so a longer copy
+ * takes the array's place, and is cut back afterwards. */
+#include "host/ucx/guest.h"
+
+#include "base/error.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define RDMA_FOLDER "/sys/class/infiniband/"
+
+typedef struct restraint {
+    const char *variable;
+    char *entry;
+    bool even_with_rdma; /* whose registration cache depends on the rewriting */
+} restraint;
+
+#define RESTRAINT(variable, value, even_with_rdma) \
+    { variable, variable "=" value, even_with_rdma }
+
+static const restraint restraints[] = {
+    RESTRAINT("UCX_HANDLE_ERRORS", "none", true),
+    RESTRAINT("UCX_DEBUG_SIGNO", "0", true),
+    RESTRAINT("UCX_VFS_ENABLE", "n", true),
+    RESTRAINT("UCX_MEM_EVENTS", "n", false),
+    RESTRAINT("UCX_MEM_MMAP_HOOK_MODE", "none", false),
+    RESTRAINT("UCX_MEM_CUDA_HOOK_MODE", "none", false),
+};
+
+/* Never freed, since a thread may be reading any of them. */
+typedef struct environment {
+    struct environment *earlier;
+    char *entries[];
+} environment;
+
+static environment *latest;
+
+size_t mu_text_add_rdma_ports(mu_text *text) {
+    glob_t ports;
+    if (glob(RDMA_FOLDER "*/ports/*", 0, NULL, &ports) != 0)
+        return 0;
+    size_t count = ports.gl_pathc;
+    for (size_t i = 0; i < count; i++) {
+        const char *device = ports.gl_pathv[i] + strlen(RDMA_FOLDER);
+        mu_text_add(text, ",%.*s:%s", (int)strcspn(device, "/"), device, strrchr(device, '/') + 1);
+    }
+    globfree(&ports);
+    return count;
+}
+
+static size_t count_entries(char *const *entries) {
+    size_t count = 0;
+    while (entries && entries[count])
+        count++;
+    return count;
+}
+
+static muster_status add_restraints(void) {
+    char ports[8];
+    mu_text unused = MU_TEXT(ports);
+    bool has_rdma = mu_text_add_rdma_ports(&unused) > 0;
+    size_t count = count_entries(environ);
+    /* After an attempt that failed, the last copy has room again. */
+    if (!latest || environ != latest->entries) {
+        environment *copy =
+            calloc(1, sizeof *copy + (count + MU_LENGTH(restraints) + 1) * sizeof(char *));
+        if (!copy)
+            return mu_out_of_memory();
+        for (size_t i = 0; i < count; i++)
+            copy->entries[i] = environ[i];
+        copy->earlier = latest;
+        latest = copy;
+        __atomic_store_n(&environ, copy->entries, __ATOMIC_RELEASE);
+    }
+    for (const restraint *next = restraints; next < restraints + MU_LENGTH(restraints); next++) {
+        if (!getenv(next->variable) && (next->even_with_rdma || !has_rdma))
+            latest->entries[count++] = next->entry;
+    }
+    return MUSTER_OK;
+}
+
+/* unsetenv frees nothing. */
+static void remove_restraints(void) {
+    for (size_t i = MU_LENGTH(restraints); i-- > 0;) {
+        const restraint *next = &restraints[i];
+        if (getenv(next->variable) == next->entry + strlen(next->variable) + 1)
+            unsetenv(next->variable);
+    }
+}
+
+muster_status mu_ucx_dlopen(const char *file, void **handle) {
+    MU_TRY(add_restraints());
+    *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    remove_restraints();
+    return MUSTER_OK;
+}
