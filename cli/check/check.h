@@ -44,14 +44,17 @@ void check_failure(check *c, const bench_job *job, bench_status status);
 /* ---- survey.c ---- */
 
 void check_take_inventory(check *c);
+/* A collective: sets `fact` if any rank has it set. */
+bench_status check_is_anywhere(check *c, bool *fact);
 /* Lists the transports, and sets host_connected. */
-void check_transports(check *c);
+bench_status check_transports(check *c);
 /* Reports each machine whose libraries differ from rank 0's. */
 bench_status check_compare_machines(check *c);
 
 /* ---- speed.c ---- */
 
 bench_status check_host_speed(check *c);
-void check_gpus(check *c);
+/* Reports the GPUs' problems itself; the status is the CPU group's. */
+bench_status check_gpus(check *c);
 
 #endif

@@ -73,7 +73,7 @@ static bench_status check_host(check *c) {
     check_say(c, "group", "%d rank%s, formed in %.1f ms%s", c->host.size,
               c->host.size == 1 ? "" : "s", ms,
               c->host.size == 1 ? "; use -n or a launcher to test transports" : "");
-    check_transports(c);
+    BENCH_TRY(check_transports(c));
     if (!c->host_connected)
         return BENCH_OK;
     BENCH_TRY(check_compare_machines(c));
@@ -84,19 +84,18 @@ static int run_checks(check *c) {
     c->host = (bench_job){.library = &bench_muster, .name = "check", .timeout_ms = c->timeout_ms};
     bench_status status = check_host(c);
     if (status == BENCH_OK)
-        check_gpus(c);
-    else
-        check_failure(c, &c->host, status);
+        status = check_gpus(c);
     /* Also a barrier: a launcher ends the job when one rank fails, cutting the others short. */
-    double problems = c->problems;
-    if (status != BENCH_FAILED && c->host_connected &&
-        bench_maximum(&c->host, &problems, 1) != BENCH_OK) {
-        check_failure(c, &c->host, BENCH_FAILED);
-        problems++;
+    bool failed = c->problems > 0;
+    if (status == BENCH_OK)
+        status = check_is_anywhere(c, &failed);
+    if (status != BENCH_OK) {
+        check_failure(c, &c->host, status);
+        failed = true;
     }
-    check_say(c, "result", "%s", problems > 0 ? "FAILED" : "no problem found");
+    check_say(c, "result", "%s", failed ? "FAILED" : "no problem found");
     bench_close(&c->host, status == BENCH_FAILED);
-    return problems > 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+    return failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 int cli_check(int argc, char **argv) {

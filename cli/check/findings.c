@@ -18,7 +18,8 @@ static const char *const cures[] = {
                               "rank 0's machine that all can reach, and a free port",
     [MUSTER_ERR_DEVICE] = "run again with NCCL_DEBUG=WARN; give each rank a GPU of its own, and "
                           "name the network interface in NCCL_SOCKET_IFNAME",
-    [MUSTER_ERR_SYSTEM] = "raise the limit on memory, open files or threads (see `ulimit -a`)",
+    [MUSTER_ERR_SYSTEM] = "supply what is named above; for memory, open files or threads, "
+                          "raise the limit that `ulimit -a` shows",
 };
 
 static void print_line(const char *topic, const char *text) {

@@ -87,15 +87,13 @@ static bool may_skip_gpus(const check *c, bool any_lacks_gpu) {
     return true;
 }
 
-void check_gpus(check *c) {
+bench_status check_gpus(check *c) {
     const check_inventory *own = &c->inventory;
-    double any_lacks[] = {!own->found[CHECK_CUDA], !own->found[CHECK_NCCL]};
-    if (c->host_connected && bench_maximum(&c->host, any_lacks, 2) != BENCH_OK) {
-        check_failure(c, &c->host, BENCH_FAILED);
-        return;
-    }
-    if (may_skip_gpus(c, any_lacks[0] > 0))
-        return;
+    bool lacks_gpu = !own->found[CHECK_CUDA];
+    bool lacks_nccl = !own->found[CHECK_NCCL];
+    BENCH_TRY(check_is_anywhere(c, &lacks_gpu));
+    if (may_skip_gpus(c, lacks_gpu))
+        return BENCH_OK;
     if (!own->found[CHECK_CUDA])
         check_problem(c, "there is no usable GPU",
                       "see that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES hides none");
@@ -103,12 +101,14 @@ void check_gpus(check *c) {
         check_problem(c, "there is a GPU but no usable NCCL",
                       "install NCCL 2.18 or later, or set MUSTER_NCCL_LIBRARY to a libnccl.so.2; "
                       "PyTorch has one in site-packages/nvidia/nccl/lib");
-    if (any_lacks[0] + any_lacks[1] > 0)
-        return;
+    BENCH_TRY(check_is_anywhere(c, &lacks_nccl));
+    if (lacks_gpu || lacks_nccl)
+        return BENCH_OK;
     bench_job job = {.library = &bench_muster, .name = "check-gpu", .timeout_ms = c->timeout_ms};
     job.device = c->device ? c->device : "cuda";
     bench_status status = time_gpus(c, &job);
     if (status != BENCH_OK)
         check_failure(c, &job, status);
     bench_close(&job, status == BENCH_FAILED);
+    return BENCH_OK;
 }

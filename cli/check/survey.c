@@ -45,31 +45,54 @@ static int list_peers(const check *c, const char *transport) {
     return count;
 }
 
-void check_transports(check *c) {
-    static const char cure[] = "install UCX on every machine (Debian's package is libucx0)";
-    int neighbours = list_peers(c, "shm");
-    list_peers(c, "ucx");
-    c->host_connected = list_peers(c, "none") == 0;
-    long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    if (neighbours >= processors)
-        check_say(c, "note",
-                  "%d ranks share %ld processors, so the times below are longer than "
-                  "they need be",
-                  neighbours + 1, processors);
-    if (c->host_connected)
-        return;
-    if (c->inventory.found[CHECK_CUDA])
-        check_say(c, "note", "only GPU buffers can cross machines; for host buffers, %s", cure);
-    else if (c->host.rank == 0)
-        check_problem(c, "there is no GPU, and host buffers cannot cross machines", cure);
-}
-
 static bool leads_its_machine(const check *c) {
     for (int peer = 0; peer < c->host.rank; peer++) {
         if (reaches_by(c, peer, "shm"))
             return false;
     }
     return true;
+}
+
+/* A split needs no way for host buffers between the machines, as a reduction would. */
+bench_status check_is_anywhere(check *c, bool *fact) {
+    muster_group *alike = NULL;
+    muster_status status = muster_group_split(c->host.state, *fact, 0, &alike);
+    if (status == MUSTER_OK)
+        status = muster_group_ready(alike, MUSTER_FOREVER);
+    if (status == MUSTER_OK)
+        *fact |= muster_group_size(alike) < c->host.size;
+    else
+        bench_error(&c->host, BENCH_FAILED, "%s", muster_last_error());
+    c->host.code = status;
+    muster_group_close(alike);
+    return status == MUSTER_OK ? BENCH_OK : BENCH_FAILED;
+}
+
+static void report_missing_ucx(check *c) {
+    if (c->inventory.found[CHECK_CUDA])
+        check_say_as_rank(c, "note", "without UCX, only GPU buffers can cross machines");
+    else
+        check_problem(c, "with neither UCX nor a GPU, no data can cross machines",
+                      "install UCX 1.13 or later (libucx0 on Debian and Ubuntu), or set "
+                      "MUSTER_UCX_LIBRARY to its libucp.so.0");
+}
+
+bench_status check_transports(check *c) {
+    int neighbours = list_peers(c, "shm");
+    list_peers(c, "ucx");
+    /* Ranks connect on first use, so only those that lack UCX know it yet. */
+    bool cut_off = list_peers(c, "none") > 0;
+    long processors = sysconf(_SC_NPROCESSORS_ONLN);
+    if (neighbours >= processors)
+        check_say(c, "note", "%d ranks share %ld processors, which slows them", neighbours + 1,
+                  processors);
+    if (cut_off && leads_its_machine(c))
+        report_missing_ucx(c);
+    BENCH_TRY(check_is_anywhere(c, &cut_off));
+    c->host_connected = !cut_off;
+    if (cut_off)
+        check_say(c, "host", "not tested: a machine has no UCX");
+    return BENCH_OK;
 }
 
 bench_status check_compare_machines(check *c) {

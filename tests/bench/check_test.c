@@ -31,6 +31,37 @@ TEST(one_ranks_missing_nccl_is_named_with_its_cure) {
     CHECK_EQ(count_pieces(report, "PROBLEM"), 1);
 }
 
+#define ON_TWO_MACHINES(setup)                                                                    \
+    "muster run -n 4 -- sh -c 'export MUSTER_HOST_ID=$((RANK / 2)); " setup "; exec " CHECK_SMALL \
+    "'"
+
+static void require_ucx(void) {
+    char text[256];
+    if (muster_probe("ucx", text, sizeof text) != MUSTER_OK)
+        test_skip("UCX is not installed");
+}
+
+TEST(each_transport_is_listed_and_timed) {
+    require_ucx();
+    CHECK_TEXT(run_command(0, ON_TWO_MACHINES("export STAND_IN_DEVICES=0")),
+               "ucx from rank 0 to ranks 2-3", "to rank 1 over shm", "to rank 3 over ucx");
+}
+
+TEST(machines_without_ucx_need_gpus) {
+    CHECK_TEXT(run_command(0, ON_TWO_MACHINES("export MUSTER_UCX_LIBRARY=/absent")),
+               "only GPU buffers can cross", "gpu        all_reduce");
+    CHECK_TEXT(
+        run_command(1, "STAND_IN_DEVICES=0 " ON_TWO_MACHINES("export MUSTER_UCX_LIBRARY=/absent")),
+        "none from rank 0 to ranks 2-3", "cure       install UCX");
+}
+
+TEST(the_machine_that_lacks_ucx_is_named) {
+    require_ucx();
+    CHECK_TEXT(run_command(1, "STAND_IN_DEVICES=0 " ON_TWO_MACHINES(
+                                  "[ $RANK -lt 2 ] || export MUSTER_UCX_LIBRARY=/absent")),
+               "PROBLEM    on rank 2", "install UCX");
+}
+
 TEST(a_rank_that_never_comes_is_named) {
     CHECK_TEXT(run_command(1, "muster run -n 2 -- sh -c '[ $RANK = 1 ] || "
                               "exec muster check --timeout-ms 1500'"),

@@ -101,6 +101,12 @@ class Suites(unittest.TestCase):
         self.assertIn("skipping gloo", text)
         self.assertIn("not measured", text)
 
+    @unittest.skipUnless((BUILD / "bin" / "bench_ucx").exists(), "UCX's headers are not installed")
+    def test_tcp_against_raw_ucx(self):
+        text, runs = compare("tcp", "--sizes", "8,1M", "--peers", "ucx")
+        self.assertEqual({run["status"] for run in runs}, {0})
+        self.assertRegex(text, r"1 MiB, ucx / muster: \d")
+
     def test_gpu_on_the_stand_ins(self):
         folder = BUILD / "stand-ins"
         libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
