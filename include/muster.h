@@ -243,7 +243,7 @@ muster_status muster_all_to_all_v(muster_group *group, const void *in, const siz
                                   const muster_call *call);
 
 /* One collective of a list: the arguments of the function that `kind` names. A broadcast's data is
- * `out`. */
+ * `out`, and its `in` is NULL or the same. */
 typedef struct muster_collective {
     enum {
         MUSTER_BROADCAST,

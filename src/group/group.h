@@ -77,6 +77,9 @@ muster_status mu_group_start(muster_group **group);
 /* The parent's, with a name that goes on from the parent's. */
 mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent);
 
+/* For qsort and bsearch. */
+int mu_compare_ranks(const void *a, const void *b);
+
 /* Room for `size` ranks. A roster starts as MU_EMPTY_ROSTER, and may be freed in any state. */
 #define MU_EMPTY_ROSTER ((mu_roster){.rank = -1, .door.listener = -1})
 muster_status mu_roster_reserve(mu_roster *roster, int size);

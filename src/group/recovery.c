@@ -31,11 +31,8 @@ static muster_status start_child(const mu_traits *traits, mu_rendezvous *rendezv
 
 static bool is_left_out(int parent_rank, const void *arg) {
     const mu_roster *roster = arg;
-    for (int rank = 0; rank < roster->size; rank++) {
-        if (roster->parent_ranks[rank] == parent_rank)
-            return false;
-    }
-    return true;
+    return !bsearch(&parent_rank, roster->parent_ranks, roster->size, sizeof(int),
+                    mu_compare_ranks);
 }
 
 static muster_status check_survivors(const muster_group *group, const mu_roster *roster,

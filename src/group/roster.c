@@ -11,6 +11,10 @@ mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent) {
     return name;
 }
 
+int mu_compare_ranks(const void *a, const void *b) {
+    return (*(const int *)a > *(const int *)b) - (*(const int *)a < *(const int *)b);
+}
+
 muster_status mu_roster_reserve(mu_roster *roster, int size) {
     roster->cards = calloc(size, sizeof *roster->cards);
     roster->parent_ranks = calloc(size, sizeof *roster->parent_ranks);

@@ -57,14 +57,10 @@ static void meet(muster_group *child, void *arg) {
     free_gathering(self);
 }
 
-static int compare_ranks(const void *a, const void *b) {
-    return (*(const int *)a > *(const int *)b) - (*(const int *)a < *(const int *)b);
-}
-
 static muster_status read_list(gathering *self, const muster_group *group, const int *ranks) {
     int *sorted = self->sorted;
     memcpy(sorted, ranks, self->length * sizeof *ranks);
-    qsort(sorted, self->length, sizeof *sorted, compare_ranks);
+    qsort(sorted, self->length, sizeof *sorted, mu_compare_ranks);
     self->own.place = -1;
     self->own.list_digest = mu_hash_bytes(0, ranks, self->length * sizeof *ranks);
     for (int i = 0; i < self->length; i++) {

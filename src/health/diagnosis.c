@@ -138,6 +138,8 @@ static bool add_culprits(mu_text *text, mu_health *health, wait *waiting) {
 static void add_no_culprit(mu_text *text, const mu_call *call) {
     if (call->signature.kind == MU_OPEN)
         mu_text_add(text, "all ranks have met, but are still setting up their devices or links");
+    else if (call->signature.kind == MU_GROW)
+        mu_text_add(text, "every rank has made the call, but too few processes have come to join");
     else if (call->signature.flags & MU_ON_DEVICE)
         mu_text_add(text, "every rank has made the call, but its kernel has not finished: earlier "
                           "work holds up a stream, or NCCL is stuck");
