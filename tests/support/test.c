@@ -128,6 +128,8 @@ static outcome run_test(void (*body)(void)) {
     CHECK(child >= 0);
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+        /* If the shell that started us leaves while a rank is stopped, its group gets SIGHUP. */
+        setpgid(0, 0);
         test_allow_seconds(DEFAULT_SECONDS);
         body();
         exit(EXIT_SUCCESS);

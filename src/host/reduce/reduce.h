@@ -20,8 +20,9 @@ typedef struct mu_reduction {
     int source_count;           /* at least 1 */
     int divisor;                /* of an average; 0: source_count */
     size_t count;
-    void *out;      /* may be one of the sources, if their elements have the same size */
-    void *copy;     /* NULL, or a second place for the result, which overlaps nothing */
+    void *out;  /* may be one of the sources, if their elements have the same size */
+    void *copy; /* NULL, or a second place for the result, which with two or more sources may be one
+                 */
     bool streaming; /* `out` will not be read soon, so its stores may bypass the cache */
 } mu_reduction;
 

@@ -3,7 +3,6 @@
  * Every reduction folds the ranks in order, so the algorithm does not change the bits. */
 #include "host/mismatch.h"
 #include "host/shm/board.h"
-#include "host/shm/copy.h"
 
 /* What a rank puts in one step: large enough to hide the wait, small enough to stay in cache. */
 #define STEP_BYTES (128 * MU_KIB)
@@ -36,9 +35,9 @@ static mu_block lone_piece_of(const mu_board *board, mu_block block, size_t step
     return piece_of(board, (mu_block){0, block.count}, step);
 }
 
-static void put_piece(char *slot, const char *in, mu_block piece) {
+static void put_piece(mu_board *board, char *slot, const char *in, mu_block piece) {
     if (piece.count > 0)
-        memcpy(slot, in + piece.start, piece.count);
+        mu_copy_in(&board->handover, slot, in + piece.start, piece.count);
 }
 
 static void take_piece(const mu_board *board, mu_block piece, const char *from) {
@@ -79,10 +78,10 @@ static size_t region_of(const mu_board *board, int writer, int reader) {
     return (size_t)(reader - (reader > writer)) * board->chunk * board->element_size;
 }
 
-static void put_for_others(const mu_board *board, char *slot, size_t step) {
+static void put_for_others(mu_board *board, char *slot, size_t step) {
     for (int index = 0; index < board->count; index++) {
         if (index != board->index)
-            put_piece(slot + region_of(board, board->index, index), board->op->in,
+            put_piece(board, slot + region_of(board, board->index, index), board->op->in,
                       piece_of(board, mu_op_in_block(board->op, index), step));
     }
 }
@@ -97,22 +96,26 @@ static int neighbour(const mu_board *board, int distance) {
     return index < board->count ? index : index - board->count;
 }
 
-static void reduce_sources(const mu_board *board, size_t bytes, void *out, void *copy) {
+static bool streams_output(const mu_board *board) {
+    return board->out_bytes >= MU_STREAMING_BYTES;
+}
+
+static void reduce_sources(const mu_board *board, size_t bytes, void *out, void *copy,
+                           bool streaming) {
     mu_reduction reduction = {.sources = board->sources,
                               .source_count = board->count,
                               .count = bytes / board->element_size,
                               .out = out,
                               .copy = copy,
-                              .streaming = board->out_bytes >= MU_STREAMING_BYTES};
+                              .streaming = streaming};
     mu_reducer_for(board->op->signature.dtype, board->op->signature.op)(&reduction);
 }
 
-/* Reduces `own` with what the others put for this rank. */
-static void reduce_regions(const mu_board *board, mu_block own, int back, void *out, void *copy) {
+/* Makes the sources `own` and what the others put for this rank. */
+static void gather_regions(const mu_board *board, mu_block own, int back) {
     for (int index = 0; index < board->count; index++)
         board->sources[index] =
             index == board->index ? board->op->in + own.start : put_for_me(board, index, back);
-    reduce_sources(board, own.count, out, copy);
 }
 
 /* ---- Signatures alone ---- */
@@ -150,7 +153,7 @@ static void put_own_block(mu_board *board, char *slot) {
     const mu_kind_info *kind = &mu_kinds[board->op->signature.kind];
     bool only_reader = kind->out.root_only && is_root(board);
     if (board->count > 1 && !only_reader && (!kind->in.root_only || is_root(board)))
-        put_piece(slot, board->op->in, own_piece(board));
+        put_piece(board, slot, board->op->in, own_piece(board));
 }
 
 static void take_broadcast(mu_board *board) {
@@ -176,7 +179,7 @@ static void take_reduced_whole(mu_board *board) {
     for (int index = 0; index < board->count; index++)
         board->sources[index] =
             index == board->index ? board->op->in + piece.start : mu_board_slot(board, index, 0);
-    reduce_sources(board, piece.count, board->op->out + piece.start, NULL);
+    reduce_sources(board, piece.count, board->op->out + piece.start, NULL, streams_output(board));
 }
 
 /* ---- A block for each rank: the scatters and all_to_all ---- */
@@ -202,9 +205,12 @@ static void take_scattered(mu_board *board) {
 static void take_reduced_block(mu_board *board) {
     mu_block block = mu_op_in_block(board->op, board->index);
     mu_block own = piece_of(board, block, board->step);
-    if (own.count > 0)
-        reduce_regions(board, own, 0,
-                       board->op->out + lone_piece_of(board, block, board->step).start, NULL);
+    if (own.count == 0)
+        return;
+    gather_regions(board, own, 0);
+    reduce_sources(board, own.count,
+                   board->op->out + lone_piece_of(board, block, board->step).start, NULL,
+                   streams_output(board));
 }
 
 static void take_from_each(const mu_board *board, size_t step) {
@@ -286,17 +292,24 @@ static void plan_sliced(mu_board *board) {
     board->steps++;
 }
 
+static void reduce_own_slice(mu_board *board, mu_block own, char *result) {
+    char *out = has_output(board) ? board->op->out + own.start : NULL;
+    bool streams = mu_handover_streams(&board->handover) && own.count >= MU_SMALLEST_STREAMED;
+    gather_regions(board, own, 1);
+    if (streams || !out)
+        reduce_sources(board, own.count, result, out, streams);
+    else
+        reduce_sources(board, own.count, out, result, streams_output(board));
+}
+
 static void put_sliced(mu_board *board, char *slot) {
     mu_block own =
         board->step > 0 ? slice_piece(board, board->index, board->step - 1) : (mu_block){0, 0};
-    char *result = slot + result_region(board);
-    if (own.count > 0 && has_output(board))
-        reduce_regions(board, own, 1, board->op->out + own.start, result);
-    else if (own.count > 0)
-        reduce_regions(board, own, 1, result, NULL);
+    if (own.count > 0)
+        reduce_own_slice(board, own, slot + result_region(board));
     for (int index = 0; index < board->count; index++) {
         if (index != board->index)
-            put_piece(slot + region_of(board, board->index, index), board->op->in,
+            put_piece(board, slot + region_of(board, board->index, index), board->op->in,
                       slice_piece(board, index, board->step));
     }
 }

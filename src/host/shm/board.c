@@ -4,6 +4,12 @@
 
 #include <stdlib.h>
 
+/* A cell is reused once no peer can still want it. A rank publishes at most these two spans past
+ * the last round that it has checked, and a peer has checked at most as far behind that round. */
+enum { MOST_ANNOUNCED = 60, MOST_UNCHECKED = 60, CELLS_AHEAD = 2 };
+_Static_assert(2 * (MOST_ANNOUNCED + MOST_UNCHECKED + 1) < MU_ROUND_CELLS,
+               "cells last long enough");
+
 muster_status mu_board_init(mu_board *board, const mu_segment *segment, mu_health *health) {
     board->segment = segment;
     board->health = health;
@@ -36,8 +42,7 @@ bool mu_board_is_signature_only(const mu_op *op) {
 }
 
 bool mu_board_announce(mu_board *board, const mu_op *op) {
-    /* A peer is at most this far behind our `rounds_done`, and we are at most as far ahead. */
-    if (board->rounds_published - board->rounds_done >= MU_ROUND_CELLS / 2)
+    if (board->rounds_published - board->rounds_done >= MOST_ANNOUNCED)
         return false;
     publish(board, op);
     return true;
@@ -65,6 +70,28 @@ static bool has_published(const mu_board *board, int index, uint64_t round) {
            round;
 }
 
+/* Whether the peer made the same call in that round, which it has published. */
+static bool agrees(mu_board *board, int index, uint64_t round, const mu_signature *signature) {
+    if (MU_LIKELY(mu_signatures_equal(&cell_of(board, index, round)->signature, signature)))
+        return true;
+    /* Each unchecked round was a whole collective. */
+    mu_op blamed = *board->blamed;
+    blamed.signature = *signature;
+    blamed.sequence -= board->rounds_done + 1 - round;
+    board->stuck = true;
+    mu_health_report_mismatch(board->health, &blamed);
+    return false;
+}
+
+static bool has_agreed_so_far(mu_board *board, int index) {
+    uint64_t round = board->rounds_done + 1;
+    for (uint64_t earlier = round - board->rounds_unchecked; earlier < round; earlier++) {
+        if (!agrees(board, index, earlier, &cell_of(board, board->index, earlier)->signature))
+            return false;
+    }
+    return agrees(board, index, round, &board->blamed->signature);
+}
+
 /* It looks at all the missing ranks, and not just the first, so that the misses overlap. */
 static bool all_have_arrived(mu_board *board) {
     uint64_t round = board->rounds_done + 1;
@@ -75,18 +102,30 @@ static bool all_have_arrived(mu_board *board) {
     }
     for (; board->arrived < first_missing; board->arrived++) {
         if (board->step == 0 && board->arrived != board->index &&
-            !mu_signatures_equal(&cell_of(board, board->arrived, round)->signature,
-                                 &board->blamed->signature)) {
-            board->stuck = true;
-            mu_health_report_mismatch(board->health, board->blamed);
+            !has_agreed_so_far(board, board->arrived))
             return false;
-        }
     }
     return first_missing == board->count;
 }
 
+static bool is_broadcast_in_cell(const mu_board *board) {
+    const mu_op *op = board->op;
+    return op->signature.kind == MU_BROADCAST && board->put_bytes <= MU_ROUND_INLINE &&
+           op == board->blamed && op->ledger->size == board->count && !mu_op_on_device(op);
+}
+
+/* A root that runs ahead has filled its next cells already, and ours are next to be written. */
+static void prefetch_cells(const mu_board *board) {
+    uint64_t round = board->rounds_done + CELLS_AHEAD;
+    __builtin_prefetch(cell_of(board, board->op->signature.root, round));
+    mu_prefetch_for_write(cell_of(board, board->index, round));
+}
+
 bool mu_board_advance(mu_board *board) {
-    if (MU_UNLIKELY(board->stuck) || !all_have_arrived(board))
+    bool in_cell = is_broadcast_in_cell(board);
+    bool goes_ahead = in_cell && board->op->signature.root == board->index &&
+                      board->rounds_unchecked < MOST_UNCHECKED;
+    if (MU_UNLIKELY(board->stuck) || !(goes_ahead || all_have_arrived(board)))
         return false;
     if (board->steps > 1)
         mu_board_ring(board);
@@ -94,7 +133,11 @@ bool mu_board_advance(mu_board *board) {
     if (MU_UNLIKELY(board->stuck))
         return false;
     board->rounds_done++;
+    board->rounds_unchecked = goes_ahead ? board->rounds_unchecked + 1 : 0;
+    board->slot_turn += !in_cell; /* only a round that all have waited for frees a slot */
     board->arrived = 0;
+    if (in_cell)
+        prefetch_cells(board);
     if (++board->step == board->steps)
         board->op = NULL;
     else

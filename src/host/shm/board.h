@@ -3,11 +3,13 @@
  * In a round each rank puts data in its slot, publishes its cell, waits for everybody's, and takes
  * what it needs straight from their slots. Two slots are enough: whoever has published a round has
  * finished taking from the one before. The first round's cells carry the signatures, so every rank
- * checks every other before it takes a byte. Every function is called with the ledger's lock. */
+ * checks every other before it takes a byte. The root of a broadcast that fits its cell takes
+ * nothing, so it goes on and checks in a later round. Every function is called with the ledger's
+ * lock. */
 #ifndef MU_HOST_SHM_BOARD_H
 #define MU_HOST_SHM_BOARD_H
 
-#include "host/reduce/reduce.h"
+#include "host/shm/copy.h"
 #include "host/shm/segment.h"
 
 typedef struct mu_board mu_board;
@@ -27,6 +29,9 @@ struct mu_board {
     int index;
     uint64_t rounds_published;
     uint64_t rounds_done;
+    int rounds_unchecked; /* the latest of those done, which this rank left without waiting */
+    uint64_t slot_turn;
+    mu_handover handover;
     int arrived; /* ranks seen so far in the round after `rounds_done` */
     bool owes_ring;
     bool stuck; /* on a mismatch, until the group fails */
@@ -67,7 +72,7 @@ static inline char *mu_board_slot(const mu_board *board, int index, int back) {
     uint64_t round = board->rounds_done + 1 - back;
     if (board->put_bytes <= MU_ROUND_INLINE)
         return mu_segment_head(board->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
-    return mu_segment_slot(board->segment, index, round);
+    return mu_segment_slot(board->segment, index, board->slot_turn - back);
 }
 
 const mu_algorithm *mu_algorithm_for(const mu_board *board, const mu_op *op);

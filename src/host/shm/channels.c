@@ -24,6 +24,7 @@ typedef struct pair {
     /* The reader's counts as last seen. Looking costs a cache miss, so it waits until needed. */
     uint64_t cells_read;
     uint64_t bytes_read;
+    mu_handover handover;
     mu_bell *bell;
     int rank;
 } pair;
@@ -92,7 +93,7 @@ static bool write_frame(channels *self, pair *peer, const mu_frame *frame, const
     uint64_t after = bytes_after(self, out, bytes);
     if (!has_room(self, peer, after))
         return false;
-    mu_copy(payload_of(self, out, bytes, after), payload, bytes);
+    mu_copy_in(&peer->handover, payload_of(self, out, bytes, after), payload, bytes);
     out->cell->frame = *frame;
     atomic_store_explicit(&out->cell->number, out->cells + 1, memory_order_release);
     advance(out, after);

@@ -10,19 +10,38 @@
 /* An output this large has left the cache before anybody reads it. Storing it past the cache saves
  * reading each line first. */
 #define MU_STREAMING_BYTES (8 * MU_MIB)
+#define MU_SMALLEST_STREAMED (2 * MU_KIB)
 
-/* Unlike memcpy's, the pointers may be NULL if there is nothing to copy. */
-static inline void mu_copy(void *to, const void *from, size_t bytes) {
-    if (bytes > 0)
+/* How data is best handed to a reader. Between cores that share a cache it is through that cache.
+ * Between chiplets, streaming it through main memory is twice as fast, since no line has to be
+ * fetched back from the reader first. Schedulers and hypervisors move ranks, and hide where to, so
+ * the writer times both ways now and then. Zero is a valid start. */
+typedef struct mu_handover {
+    int writes_to_trial;
+    int votes; /* for streaming, if above 0 */
+    bool streaming_first;
+} mu_handover;
+
+static inline bool mu_handover_streams(const mu_handover *handover) {
+    return handover->votes > 0;
+}
+
+void mu_copy_in_large(mu_handover *handover, char *to, const char *from, size_t bytes);
+
+/* In these the pointers may be NULL if there is nothing to copy. */
+static inline void mu_copy_in(mu_handover *handover, void *to, const void *from, size_t bytes) {
+    if (bytes >= MU_SMALLEST_STREAMED)
+        mu_copy_in_large(handover, to, from, bytes);
+    else if (bytes > 0)
         memcpy(to, from, bytes);
 }
 
 /* A piece of an output of `whole_bytes`. */
 static inline void mu_copy_out(void *to, const void *from, size_t bytes, size_t whole_bytes) {
-    if (whole_bytes >= MU_STREAMING_BYTES && bytes > 0)
+    if (bytes > 0 && whole_bytes >= MU_STREAMING_BYTES)
         mu_copy_streaming(to, from, bytes);
-    else
-        mu_copy(to, from, bytes);
+    else if (bytes > 0)
+        memcpy(to, from, bytes);
 }
 
 #endif

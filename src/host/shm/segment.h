@@ -74,8 +74,8 @@ static inline mu_area_head *mu_segment_head(const mu_segment *segment, int index
     return (mu_area_head *)(void *)mu_segment_area(segment, index);
 }
 
-static inline char *mu_segment_slot(const mu_segment *segment, int index, uint64_t round) {
-    return mu_segment_area(segment, index) + MU_AREA_HEAD_BYTES + round % 2 * segment->slot_bytes;
+static inline char *mu_segment_slot(const mu_segment *segment, int index, uint64_t turn) {
+    return mu_segment_area(segment, index) + MU_AREA_HEAD_BYTES + turn % 2 * segment->slot_bytes;
 }
 
 static inline mu_channel *mu_segment_channel(const mu_segment *segment, int from, int to) {
