@@ -159,7 +159,9 @@ def measure(case: Case, seconds: float, batches: int, device: torch.device) -> d
     time_batch(case, 1, device)
     if not case.is_right():
         sys.exit(f"rank {RANK} got wrong data")
-    total, host = (statistics.median(t) * 1e6 / iterations / case.divisor for t in zip(*times))
+    total, host = (
+        statistics.median(t) * 1e6 / iterations / case.divisor for t in zip(*times, strict=True)
+    )
     return {"time_us": total, "host_us": host, "algbw_gbs": case.size / total / 1e3}
 
 

@@ -25,7 +25,7 @@ def _start_times_ms(outcomes: list[Outcome]) -> list[float | None]:
         (max(o.values("reduced")) - o.started, max(o.values("reduced")) - min(o.values("began")))
         for o in outcomes
     ]
-    return [statistics.median(column) * 1e3 for column in zip(*spans)]
+    return [statistics.median(column) * 1e3 for column in zip(*spans, strict=True)]
 
 
 def startup(context: Context) -> None:

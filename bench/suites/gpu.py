@@ -48,7 +48,7 @@ def _print_host_times(samples: Samples, operations: list[str]) -> None:
     rows = [[f"host time of a warm {SMALL}-byte call, us", *names]]
     rows += [[title, *(number(host(op, *row)) for op in operations)] for title, *row in ROWS]
     print_table(rows)
-    for operation, name in zip(operations, names):
+    for operation, name in zip(operations, names, strict=True):
         ours, raw = host(operation, "muster", "plain"), host(operation, "nccl", "bare")
         grouped = host(operation, "nccl", "grouped")
         print_target(f"{name}, muster auto / raw NCCL", ratio(ours, raw), "at most", 1.5, "x")

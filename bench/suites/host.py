@@ -41,7 +41,7 @@ class Comparison:
 
     def speedups(self, peers: list[str]) -> list[float | None]:
         """At each size, the best peer's time over muster's."""
-        columns = zip(self.times("muster"), *map(self.times, peers))
+        columns = zip(self.times("muster"), *map(self.times, peers), strict=True)
         return [ratio(min(filter(None, theirs), default=None), ours) for ours, *theirs in columns]
 
     def print(self, libraries: list[str]) -> None:

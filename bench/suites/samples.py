@@ -55,6 +55,9 @@ def collect(context: Context, jobs: list[tuple[str, Job]], repeats: int, seconds
             past.append(outcome.seconds)
             if outcome.status != 0:
                 failed.add(index)
-    runs = (f"{label} {len(past)} ({sum(past):.0f} s)" for (label, _), past in zip(jobs, durations))
+    runs = (
+        f"{label} {len(past)} ({sum(past):.0f} s)"
+        for (label, _), past in zip(jobs, durations, strict=True)
+    )
     print("Medians over these runs:", ", ".join(runs))
     return samples

@@ -25,7 +25,7 @@ def print_heading(text: str) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print()
     for first, *rest in rows:
         print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")

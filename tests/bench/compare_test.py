@@ -13,7 +13,7 @@ BENCH = Path(__file__).resolve().parents[2] / "bench"
 BUILD = Path(os.environ["BUILD_FOLDER"])
 sys.path.insert(0, str(BENCH))
 
-from suites import host, jobs, samples
+from suites import host, jobs, samples  # noqa: E402
 
 
 def bench_json(*arguments):
