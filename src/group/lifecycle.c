@@ -167,10 +167,13 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
     deadline = MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN);
     mu_thread_join_until(&group->former, mu_now() + TIME_TO_TEAR_DOWN);
     if (group->gpu)
-        collect(&all, mu_gpu_close(group->gpu, deadline));
+        mu_gpu_stop(group->gpu, deadline);
     if (group->host)
         collect(&all, mu_host_close(group->host, deadline));
+    /* The peers hear of the close before NCCL's connections end, or they would see an error. */
     mu_health_stop(group->health);
+    if (group->gpu)
+        collect(&all, mu_gpu_close(group->gpu, deadline));
     mu_progress_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
     mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
     mu_rendezvous_release(group->rendezvous);

@@ -36,6 +36,12 @@ static bool is_other_half(const wait *waiting, const mu_call *theirs) {
            !((theirs->signature.flags ^ ours->flags) & MU_ON_DEVICE);
 }
 
+/* On a GPU the other half may be posted, and yet queued behind the peer's current call. */
+static bool has_done_its_part(const wait *waiting, const mu_call *theirs) {
+    bool holds_a_stream = theirs->exists && (theirs->signature.flags & MU_ON_DEVICE);
+    return is_other_half(waiting, theirs) || (waiting->call->checked && !holds_a_stream);
+}
+
 static bool waits_for(const wait *waiting, int rank) {
     const mu_call *call = waiting->call;
     const mu_position *own = position_of(waiting, waiting->rank);
@@ -43,8 +49,7 @@ static bool waits_for(const wait *waiting, int rank) {
     if (mu_kind_is_transfer(call->signature.kind)) {
         if (call->peer == MUSTER_ANY_RANK)
             return rank != waiting->rank && !mu_health_is_gone(waiting->health, rank);
-        return rank == call->peer &&
-               (!position || !(call->checked || is_other_half(waiting, &position->current)));
+        return rank == call->peer && !(position && has_done_its_part(waiting, &position->current));
     }
     if (rank == waiting->rank)
         return false;

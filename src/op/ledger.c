@@ -154,7 +154,8 @@ void mu_ledger_mark_submitted(mu_op *op) {
 static void record_end(mu_op *op, mu_op_state state) {
     mu_record *record = record_of(op);
     int64_t now = read_clock(op->ledger);
-    op->posted_ns = op->posted_ns ? op->posted_ns : now;
+    if (!op->posted_ns)
+        op->posted_ns = now;
     if (record) {
         record->posted_ns = op->posted_ns;
         record->ended_ns = now;

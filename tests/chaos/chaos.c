@@ -93,8 +93,8 @@ static void expose(muster_group *group) {
 
 /* The victim is "rank N" with the N that it has in the group that failed. */
 static bool names_victim(const team *failed, const char *error) {
-    static const char *const sequels[] = {" (host", " aborted", " died",
-                                          " never", " of ",     " hosts"};
+    static const char *const sequels[] = {" (host", " aborted",          " died", " never", " of ",
+                                          " hosts", ", which is to host"};
     for (int rank = 0; rank < muster_group_size(failed->group); rank++) {
         for (size_t i = 0; i < MU_LENGTH(sequels) && failed->first_ranks[rank] == run.victim; i++) {
             char name[64];
