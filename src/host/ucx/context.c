@@ -53,9 +53,16 @@ static void prefer(void *config, const char *prefix, const char *name, const cha
 static void configure(void *config, const mu_address *address) {
     char storage[DEVICES_CAPACITY];
     mu_text devices = MU_TEXT(storage);
-    bool rdma = list_devices(&devices, address) || getenv("UCX_NET_DEVICES");
+    bool rdma = list_devices(&devices, address);
+    if (getenv("UCX_NET_DEVICES"))
+        rdma = mu_text_add_rdma_ports(&devices) > 0;
     prefer(config, "", "NET_DEVICES", storage);
     prefer(config, "", "TLS", rdma ? "^sm,self,cuda,rocm" : "tcp");
+    /* Over TCP, UCX's rendezvous only repeats muster's, and its keepalive the control links'. Both
+     * start a handshake, and 1.13 can abort the process if an endpoint ends in the middle of it. */
+    if (!rdma)
+        prefer(config, "", "RNDV_THRESH", "inf");
+    prefer(config, "", "KEEPALIVE_INTERVAL", "inf");
     /* A blocking connect to a machine that is cut off would hold the ledger's lock for minutes. */
     prefer(config, "TCP_", "CONN_NB", "y");
     /* One system call for any frame. */

@@ -1,0 +1,25 @@
+# MUSTER_UCX_LIBRARY=path/to/libucp.so.0 ctest -R network  runs these on another release of UCX.
+add_library(test_network STATIC EXCLUDE_FROM_ALL machines.c namespaces.c)
+target_link_libraries(test_network PUBLIC test_support)
+muster_add_tests(test_network test_gpu)
+
+# Other areas' tests once more, with the ranks dealt out to pretended machines.
+find_library(UCP_RUNTIME NAMES libucp.so.0)
+function(add_spread_test program ranks_per_host)
+  set(name network_${program}_by_${ranks_per_host})
+  if(UCP_RUNTIME)
+    add_test(NAME ${name} COMMAND ${program}_test ${ARGN})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT TEST_RANKS_PER_HOST=${ranks_per_host})
+  else()
+    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skip ${name}: UCX is not installed")
+  endif()
+endfunction()
+
+add_spread_test(transfers_matching 1)
+add_spread_test(transfers_progress 1)
+add_spread_test(collectives_mismatch 1)
+add_spread_test(collectives_mismatch 3)
+add_spread_test(collectives_rules 2)
+add_spread_test(model_sequences 1 on_2_ranks on_5_ranks round_once)
+add_spread_test(model_sequences 2 on_4_ranks round_once)
+add_spread_test(gpu_model 2 on_4_ranks)

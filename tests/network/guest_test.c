@@ -1,0 +1,158 @@
+/* UCX leaves the process as it found it, and is needed only when host data crosses machines. */
+#include "base/compiler.h"
+#include "collectives/sums.h"
+#include "gpu/harness.h"
+#include "network/machines.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define NO_UCX "/nonexistent/libucp.so.0"
+
+typedef struct process_state {
+    void (*handlers[NSIG])(int);
+    void *signal_stack;
+    size_t variables;
+    char munmap_code[16];
+} process_state;
+
+static void read_state(process_state *state) {
+    stack_t stack;
+    memset(state, 0, sizeof *state);
+    for (int number = 1; number < NSIG; number++) {
+        struct sigaction action;
+        if (sigaction(number, NULL, &action) == 0)
+            state->handlers[number] = action.sa_handler;
+    }
+    CHECK(sigaltstack(NULL, &stack) == 0);
+    state->signal_stack = stack.ss_sp;
+    while (environ[state->variables])
+        state->variables++;
+    memcpy(state->munmap_code, (const void *)(uintptr_t)munmap, sizeof state->munmap_code);
+}
+
+static void check_state(const process_state *before) {
+    process_state after;
+    read_state(&after);
+    for (int number = 1; number < NSIG; number++) {
+        if (after.handlers[number] != before->handlers[number])
+            FAIL("signal %d has a new handler", number);
+    }
+    CHECK(after.signal_stack == before->signal_stack);
+    CHECK_EQ(after.variables, before->variables);
+    if (access("/sys/class/infiniband", F_OK) != 0)
+        CHECK(memcmp(after.munmap_code, before->munmap_code, sizeof after.munmap_code) == 0);
+}
+
+MACHINES_TEST(signals_code_and_environment_stay_as_they_were, "ab") {
+    process_state before;
+    char text[256];
+    read_state(&before);
+    if (rank == 1) {
+        CHECK_OK(muster_probe("ucx", text, sizeof text));
+        CHECK_TEXT(text, "UCX 1.", "TCP");
+    }
+    muster_group *group = job_open(NULL);
+    check_sum(group, MU_MIB);
+    CHECK(machines_ucx_is_loaded());
+    check_state(&before);
+    CHECK_OK(muster_group_close(group));
+    check_state(&before);
+}
+
+MACHINES_TEST(its_complaints_go_into_the_error_and_not_to_stdout, "ab") {
+    struct stat written;
+    int32_t value = 0;
+    int output = memfd_create("stdout", MFD_CLOEXEC);
+    CHECK(dup2(output, STDOUT_FILENO) >= 0);
+    setenv("UCX_NET_DEVICES", "no-such-device", 1);
+    muster_group *group = job_open(NULL);
+    job_sync();
+    CHECK_ERROR(muster_all_reduce(group, &value, &value, 1, MUSTER_I32, MUSTER_SUM, NULL),
+                MUSTER_ERR_SYSTEM, "UCX cannot", "UCX_NET_DEVICES");
+    muster_group_close(group);
+    fflush(stdout);
+    CHECK(fstat(output, &written) == 0);
+    CHECK_EQ(written.st_size, 0);
+}
+
+static void live_without_ucx(int rank) {
+    char text[64];
+    muster_group *group = job_open(NULL), *machine = NULL;
+    CHECK_TEXT(muster_group_transport(group, (rank + 1) % 4), "none");
+    CHECK_OK(muster_barrier(group, NULL));
+    CHECK_OK(muster_group_split(group, rank % 2, 0, &machine));
+    check_sum(machine, 1000);
+    CHECK_OK(muster_group_close(machine));
+    CHECK_OK(muster_broadcast(group, NULL, 0, MUSTER_U8, 0, NULL));
+    job_sync();
+    CHECK_ERROR(muster_broadcast(group, text, 1, MUSTER_U8, 0, NULL), MUSTER_ERR_SYSTEM,
+                "cannot load UCX", NO_UCX, "install UCX 1.13 or later", "MUSTER_UCX_LIBRARY");
+    CHECK_STATUS(muster_group_close(group), MUSTER_ERR_SYSTEM);
+    CHECK_ERROR(muster_probe("ucx", text, sizeof text), MUSTER_ERR_SYSTEM, "install UCX");
+}
+
+TEST(without_it_only_data_between_machines_fails) {
+    setenv("MUSTER_UCX_LIBRARY", NO_UCX, 1);
+    machines_run("abab", live_without_ucx);
+}
+
+MACHINES_TEST(a_peer_without_it_is_named, "ab") {
+    char byte = 0;
+    if (rank == 1)
+        setenv("MUSTER_UCX_LIBRARY", "libm.so.6", 1);
+    muster_group *group = job_open(NULL);
+    CHECK_OK(muster_barrier(group, NULL));
+    job_sync();
+    CHECK_ERROR(rank == 0 ? muster_send(group, &byte, 1, MUSTER_U8, 1, NULL)
+                          : muster_recv(group, &byte, 1, MUSTER_U8, 0, NULL),
+                MUSTER_ERR_SYSTEM, "to rank 1: cannot load UCX", "libm.so.6 has no ucp_");
+    muster_group_close(group);
+}
+
+/* Rank 0 sends `to_last` elements to the last rank, and all other counts are 1. */
+static muster_status exchange_on_device(muster_group *group, size_t to_last) {
+    size_t sent[] = {1, 1, muster_group_rank(group) == 0 ? to_last : 1}, expected[] = {1, 1, 1};
+    muster_status status = muster_all_to_all_v(group, gpu_filled(64, 1), sent, gpu_alloc(64),
+                                               expected, MUSTER_I32, NULL);
+    return status == MUSTER_OK ? muster_group_flush(group) : status;
+}
+
+static void use_device_alone(int rank) {
+    gpu_start(rank);
+    muster_group *group = gpu_open();
+    int32_t *number = gpu_number(rank + 1);
+    for (int call = 0; call < 200; call++)
+        CHECK_OK(muster_all_reduce(group, number, number, 1, MUSTER_I32, MUSTER_MAX, NULL));
+    CHECK_OK(exchange_on_device(group, 1));
+    CHECK_EQ(gpu_read_number(number), 3);
+    job_sync();
+    CHECK_ERROR(exchange_on_device(group, 2), MUSTER_ERR_MISMATCH,
+                "rank 0 sent 2 x i32, but rank 2 expected 1 x i32");
+    muster_group_close(group);
+}
+
+TEST(gpu_calls_are_checked_without_it) {
+    setenv("MUSTER_UCX_LIBRARY", NO_UCX, 1);
+    machines_run("aab", use_device_alone);
+}
+
+MACHINES_TEST(a_gpu_group_loads_it_for_the_first_host_buffer, "ab") {
+    int32_t value = 21;
+    gpu_start(rank);
+    muster_group *group = gpu_open();
+    gpu_check_sum(group);
+    CHECK(!machines_ucx_is_loaded());
+    job_sync();
+    CHECK_OK(muster_all_reduce(group, &value, &value, 1, MUSTER_I32, MUSTER_SUM,
+                               MUSTER_CALL(.flags = MUSTER_HOST_BUFFERS)));
+    CHECK_EQ(value, 42);
+    CHECK(machines_ucx_is_loaded());
+    gpu_check_sum(group);
+    CHECK_OK(muster_group_close(group));
+}

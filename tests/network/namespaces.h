@@ -1,0 +1,21 @@
+/* Machines that are network namespaces, with switches between them that reach nothing else. Each
+ * machine has eth0 and eth1 with IPv4 addresses, and eth2 with an IPv6 one. */
+#ifndef TESTS_NETWORK_NAMESPACES_H
+#define TESTS_NETWORK_NAMESPACES_H
+
+#include "support/job.h"
+
+/* The first machine's addresses on eth0 and eth2. */
+#define NAMESPACES_FIRST_V4 "192.0.2.1"
+#define NAMESPACES_FIRST_V6 "2001:db8::1"
+
+/* Builds machines 'a' to `last`, or skips the test if that is not permitted. */
+void namespaces_create(char last);
+/* Inside a rank, before it has threads. */
+void namespaces_enter(char machine);
+/* Unplugs the machine's eth0 at the switch, so that its packets vanish. */
+void namespaces_cut(char machine);
+/* By this machine. */
+uint64_t namespaces_bytes_sent(const char *interface);
+
+#endif
