@@ -49,6 +49,7 @@ struct mu_ledger {
     _Atomic int device_pending;    /* pending operations on the device */
     _Atomic int unattended;        /* pending operations that no blocked caller drives */
     _Atomic(mu_bell *) bell;       /* rung on any news; moves to shared memory for peers to ring */
+    _Atomic bool caller_drove;     /* since the background thread last rested */
     _Atomic int64_t spin_ns;
     int rank;
     int size;

@@ -103,7 +103,11 @@ static void rest(mu_ledger *ledger, goal wanted, int64_t idle_ns, int64_t now, i
         mu_sleep_until(until);
 }
 
-static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool may_yield) {
+static void note_caller(mu_ledger *ledger) {
+    atomic_store_explicit(&ledger->caller_drove, true, memory_order_relaxed);
+}
+
+static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_caller) {
     int64_t idle_since = 0;
     for (;;) {
         bool moved = poll_all(ledger, wanted);
@@ -115,11 +119,13 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool may_yie
         if (moved || !idle_since)
             idle_since = now;
         int64_t idle_ns = now - idle_since;
-        bool yields = may_yield && now >= ledger->no_yield_until_ns;
+        bool yields = is_caller && now >= ledger->no_yield_until_ns;
         if (moved || idle_ns < (yields ? spin_ns(ledger) : SPIN_WITHOUT_YIELD))
             continue;
         if (yields && idle_ns < SLEEP_AFTER)
             yield_and_learn(ledger, now);
+        else if (!is_caller && atomic_exchange(&ledger->caller_drove, false))
+            mu_sleep_until(now + NAP); /* on the bell, each of the callers' rings would wake it */
         else
             rest(ledger, wanted, idle_ns, now, deadline);
     }
@@ -127,6 +133,7 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool may_yie
 
 /* The caller has counted itself among the drivers. Close waits for that count, so it goes last. */
 static void stop_driving(mu_ledger *ledger) {
+    note_caller(ledger);
     if (ledger->unattended > 0)
         mu_bell_ring(&ledger->progress.bell);
     ledger->drivers--;
@@ -164,6 +171,7 @@ muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline) 
 muster_status mu_progress_finish_call(mu_op *op) {
     mu_ledger *ledger = op->ledger;
     goal wanted = {is_over, op};
+    note_caller(ledger);
     if (!mu_op_is_over(op)) {
         mu_ledger_stamp(op);
         ledger->fresh_ns = op->signature.count <= SMALL_COUNT ? op->posted_ns : 0;
