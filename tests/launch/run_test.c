@@ -118,7 +118,8 @@ static void await_state(pid_t pid, bool stopped) {
 }
 
 TEST(suspending_the_launcher_suspends_the_ranks) {
-    command running = start_ready("exec $muster run -n 1 sh -c 'echo pid $$ ready; sleep 600'", 1);
+    command running =
+        start_ready("exec $muster run -n 1 sh -c 'echo pid $$ ready; exec sleep 600'", 1);
     kill(running.pid, SIGTSTP);
     await_state(number_after(&running, "pid "), true);
     await_state(running.pid, true);
