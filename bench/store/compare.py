@@ -62,8 +62,8 @@ def measure(server: list[str], load: str, ranks: int) -> Cost:
 
 def compare(servers: dict[str, list[str]], load: str, ranks: int, runs: int) -> None:
     rounds = [[measure(server, load, ranks) for server in servers.values()] for _ in range(runs)]
-    for name, costs in zip(servers, zip(*rounds)):
-        cost = Cost(*(statistics.median(column) for column in zip(*costs)))
+    for name, costs in zip(servers, zip(*rounds, strict=True), strict=True):
+        cost = Cost(*(statistics.median(column) for column in zip(*costs, strict=True)))
         print(
             f"{ranks:>6} {name:<8}{cost.seconds * 1e3:>9.0f}{cost.seconds / ranks * 1e6:>9.1f}"
             f"{cost.server_seconds / ranks * 1e6:>20.1f}{cost.server_bytes / ranks:>19.0f}",

@@ -182,26 +182,38 @@ static muster_status swap_cards(swap *state, mu_patience patience) {
 }
 
 static muster_status explain_timeout(mu_rendezvous *rendezvous) {
+    const char *label = rendezvous->site.endpoint.label;
     MU_TRY(mu_verdict_on_missing(rendezvous));
-    return mu_error(MUSTER_ERR_TIMEOUT, "timed out: %s to the store at %s",
-                    rendezvous->has_seen_rank_0 ? "the last ranks were late in coming"
-                                                : "rank 0 never came",
-                    rendezvous->site.endpoint.label);
+    if (!rendezvous->has_seen_rank_0)
+        return mu_error(MUSTER_ERR_TIMEOUT, "timed out: rank 0 never came to the store at %s",
+                        label);
+    return mu_error(MUSTER_ERR_TIMEOUT, "timed out: the store at %s %s", label,
+                    rendezvous->client->is_broken ? "does not say who is missing"
+                                                  : "saw the last ranks come too late");
+}
+
+/* Until its entry says otherwise, rank 0 is taken to host a store that no launcher does. */
+static bool is_store_rank_0s(const mu_rendezvous *rendezvous) {
+    if (rendezvous->has_seen_rank_0)
+        return rendezvous->rank_0_hosts;
+    return rendezvous->is_hosted_by_a_rank && rendezvous->place.rank != 0;
 }
 
 static muster_status explain(mu_rendezvous *rendezvous, muster_status status) {
     if (status == MUSTER_PENDING)
-        return explain_timeout(rendezvous);
+        status = explain_timeout(rendezvous);
     if (!rendezvous->client)
         return mu_meeting_blame_host(rendezvous, status);
-    if (rendezvous->client->is_lost && rendezvous->rank_0_hosts)
-        return mu_error(MUSTER_ERR_PEER_LOST, "rank 0 died or gave up, and it hosted the store: %s",
-                        muster_last_error());
-    if (status == MUSTER_ERR_TIMEOUT && rendezvous->client->is_broken && rendezvous->rank_0_hosts)
-        return mu_error(status, "%s, and rank 0 hosts it", muster_last_error());
     if (status == MUSTER_ERR_SYSTEM && !strstr(muster_last_error(), "rank "))
         return mu_error(status, "rank %d: %s", rendezvous->place.rank, muster_last_error());
-    return status;
+    if (!rendezvous->client->is_broken || !is_store_rank_0s(rendezvous))
+        return status;
+    if (status == MUSTER_ERR_TIMEOUT)
+        return mu_error(status, "%s; rank 0 hosts it", muster_last_error());
+    if (!rendezvous->client->is_lost)
+        return status;
+    return mu_error(MUSTER_ERR_PEER_LOST, "rank 0 died or gave up, and it hosted the store: %s",
+                    muster_last_error());
 }
 
 static muster_status conclude(mu_rendezvous *rendezvous, muster_status status) {

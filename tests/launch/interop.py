@@ -19,7 +19,7 @@ IFF_UP = 1
 
 
 def keep_to_loopback():
-    """PyTorch and mpirun listen on every interface, so take the others away where that is allowed."""
+    """PyTorch and mpirun listen on every interface, so take the others away if allowed."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo", MUSTER_TIMEOUT_MS="120000")
     if ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0:
         with socket.socket() as control:

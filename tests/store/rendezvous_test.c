@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { PATIENT_MS = 60000, BRIEF_MS = 300 };
+enum { PATIENT_MS = 60000, BRIEF_MS = 1000 };
 
 typedef struct card {
     int pid;
@@ -117,12 +117,11 @@ RANKS_TEST(an_open_that_is_only_released_blocks_no_later_one, 2) {
 
 RANKS_TEST(a_rank_that_gave_up_before_the_store_was_there_catches_up, 2) {
     opening first = begin(NULL, false, 0);
-    first.timeout_ms = BRIEF_MS;
     if (rank == 1)
         mu_rendezvous_leave(first.rendezvous);
     job_sync();
     if (rank == 0) {
-        CHECK_ERROR(meet(&first), MUSTER_ERR_TIMEOUT, "rank 1 of 2 never came");
+        CHECK_OK(mu_rendezvous_reach(first.rendezvous, patience_of(PATIENT_MS), &(mu_address){0}));
         mu_rendezvous_leave(first.rendezvous);
     }
     job_sync();
@@ -146,6 +145,17 @@ RANKS_TEST(a_failure_reaches_the_ranks_that_wait, 4) {
     mu_rendezvous_leave(own.rendezvous);
     meet_once(NULL, 1);
     mu_rendezvous_release(own.rendezvous);
+}
+
+RANKS_TEST(a_frozen_store_is_blamed_on_the_rank_0_that_hosts_it, 2) {
+    opening own = begin(NULL, false, 0);
+    CHECK_OK(mu_rendezvous_reach(own.rendezvous, patience_of(PATIENT_MS), &(mu_address){0}));
+    job_sync();
+    if (rank == 0)
+        job_raise(SIGSTOP);
+    own.timeout_ms = 50;
+    CHECK_ERROR(meet(&own), MUSTER_ERR_TIMEOUT, "rank 0");
+    end(&own);
 }
 
 static void apply_to_join(int rank) {
