@@ -24,9 +24,8 @@ TEST(structs_agree) {
     CHECK_FIELD(mu_ucp_request_param, ucp_request_param_t, cb);
     CHECK_FIELD(mu_ucp_request_param, ucp_request_param_t, user_data);
     CHECK_FIELD(mu_ucp_request_param, ucp_request_param_t, memory_type);
-    CHECK_FIELD(mu_ucp_am_handler_param, ucp_am_handler_param_t, id);
-    CHECK_FIELD(mu_ucp_am_handler_param, ucp_am_handler_param_t, cb);
-    CHECK_FIELD(mu_ucp_am_handler_param, ucp_am_handler_param_t, arg);
+    CHECK_FIELD(mu_ucp_tag_recv_info, ucp_tag_recv_info_t, length);
+    CHECK_EQ(sizeof(mu_ucp_tag_recv_info), sizeof(ucp_tag_recv_info_t));
 }
 /* NOLINTEND(bugprone-sizeof-expression) */
 
@@ -41,7 +40,6 @@ TEST(constants_agree) {
     CHECK_EQ(MU_UCP_FEATURES, UCP_PARAM_FIELD_FEATURES);
     CHECK_EQ(MU_UCP_FEATURE_TAG, UCP_FEATURE_TAG);
     CHECK_EQ(MU_UCP_FEATURE_WAKEUP, UCP_FEATURE_WAKEUP);
-    CHECK_EQ(MU_UCP_FEATURE_AM, UCP_FEATURE_AM);
     CHECK_EQ(MU_UCP_WORKER_THREAD_MODE, UCP_WORKER_PARAM_FIELD_THREAD_MODE);
     CHECK_EQ(MU_UCP_EP_ADDRESS, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
     CHECK_EQ(MU_UCP_EP_ERR_MODE, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
@@ -51,11 +49,8 @@ TEST(constants_agree) {
     CHECK_EQ(MU_UCP_OP_USER_DATA, UCP_OP_ATTR_FIELD_USER_DATA);
     CHECK_EQ(MU_UCP_OP_FLAGS, UCP_OP_ATTR_FIELD_FLAGS);
     CHECK_EQ(MU_UCP_OP_MEMORY_TYPE, UCP_OP_ATTR_FIELD_MEMORY_TYPE);
+    CHECK_EQ(MU_UCP_OP_ALWAYS_A_REQUEST, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     CHECK_EQ(MU_UCP_CLOSE_FORCE, UCP_EP_CLOSE_FLAG_FORCE);
-    CHECK_EQ(MU_UCP_AM_SEND_EAGER, UCP_AM_SEND_FLAG_EAGER);
-    CHECK_EQ(MU_UCP_HANDLER_ID, UCP_AM_HANDLER_PARAM_FIELD_ID);
-    CHECK_EQ(MU_UCP_HANDLER_CB, UCP_AM_HANDLER_PARAM_FIELD_CB);
-    CHECK_EQ(MU_UCP_HANDLER_ARG, UCP_AM_HANDLER_PARAM_FIELD_ARG);
 }
 
 #else

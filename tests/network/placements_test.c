@@ -116,7 +116,7 @@ MACHINES_TEST(a_burst_of_barriers_keeps_its_place_among_sums, "abcab") {
 }
 
 /* One rank's call would go in stages, and the others' would be over with the opening. */
-MACHINES_TEST(ranks_that_would_take_different_ways_see_the_mismatch, "abcab") {
+static void take_different_ways(int rank) {
     size_t count = rank == 3 ? MU_MIB : 1;
     float *data = test_alloc(count * sizeof *data);
     muster_group *group = job_open(NULL);
@@ -124,4 +124,12 @@ MACHINES_TEST(ranks_that_would_take_different_ways_see_the_mismatch, "abcab") {
                 MUSTER_ERR_MISMATCH, "rank 3 passed 1048576 x f32");
     CHECK_STATUS(muster_group_close(group), MUSTER_ERR_MISMATCH);
     free(data);
+}
+
+/* It also ends endpoints that are still connecting, which UCX 1.13 survives only some of the time
+ * if it has begun a handshake of its own. */
+TEST(ranks_that_would_take_different_ways_see_the_mismatch) {
+    machines_need_ucx();
+    for (int run = 0; run < test_knob("TEST_RUNS", 10); run++)
+        machines_run("abcab", take_different_ways);
 }

@@ -204,12 +204,15 @@ static bool poll_remote(mu_wire *wire) {
 /* The control links tell a death from a broken path, and are given time to. */
 static void note_break(void *arg, int rank, const char *cause) {
     mu_remote *remote = arg;
-    const mu_remote_peer *peer = &remote->peers[rank];
-    if (remote->halted || remote->symptom[0] || peer->let_us_go ||
-        mu_health_is_gone(remote->health, rank))
+    bool known = rank != MUSTER_ANY_RANK;
+    if (remote->halted || remote->symptom[0] ||
+        (known && (remote->peers[rank].let_us_go || mu_health_is_gone(remote->health, rank))))
         return;
-    snprintf(remote->symptom, sizeof remote->symptom,
-             "rank %d lost its UCX connection to rank %d: %s", remote->ledger->rank, rank, cause);
+    mu_text text = MU_TEXT(remote->symptom);
+    mu_text_add(&text, "rank %d lost a UCX connection", remote->ledger->rank);
+    if (known)
+        mu_text_add(&text, " to rank %d", rank);
+    mu_text_add(&text, ": %s", cause);
     mu_watcher_summon(&remote->watcher);
 }
 

@@ -21,7 +21,7 @@ static inline mu_ucs_status mu_ucs_status_of(const void *result) {
 }
 
 enum { MU_UCP_FEATURES = 1 << 0 };
-enum { MU_UCP_FEATURE_TAG = 1 << 0, MU_UCP_FEATURE_WAKEUP = 1 << 4, MU_UCP_FEATURE_AM = 1 << 6 };
+enum { MU_UCP_FEATURE_TAG = 1 << 0, MU_UCP_FEATURE_WAKEUP = 1 << 4 };
 
 typedef struct mu_ucp_params {
     uint64_t field_mask;
@@ -52,9 +52,10 @@ enum {
     MU_UCP_OP_CALLBACK = 1 << 1,
     MU_UCP_OP_USER_DATA = 1 << 2,
     MU_UCP_OP_FLAGS = 1 << 4,
-    MU_UCP_OP_MEMORY_TYPE = 1 << 6
+    MU_UCP_OP_MEMORY_TYPE = 1 << 6,
+    MU_UCP_OP_ALWAYS_A_REQUEST = 1 << 16
 };
-enum { MU_UCP_CLOSE_FORCE = 1 << 0, MU_UCP_AM_SEND_EAGER = 1 << 1, MU_UCS_MEMORY_HOST = 0 };
+enum { MU_UCP_CLOSE_FORCE = 1 << 0, MU_UCS_MEMORY_HOST = 0 };
 
 typedef struct mu_ucp_request_param {
     uint32_t op_attr_mask;
@@ -70,51 +71,42 @@ typedef struct mu_ucp_request_param {
     int memory_type;
 } mu_ucp_request_param;
 
-enum { MU_UCP_HANDLER_ID = 1 << 0, MU_UCP_HANDLER_CB = 1 << 2, MU_UCP_HANDLER_ARG = 1 << 3 };
-
-typedef struct mu_ucp_am_handler_param {
-    uint64_t field_mask;
-    unsigned id;
-    uint32_t flags;
-    mu_ucs_status (*cb)(void *arg, const void *header, size_t header_length, void *data,
-                        size_t length, const void *param);
-    void *arg;
-} mu_ucp_am_handler_param;
+typedef struct mu_ucp_tag_recv_info {
+    uint64_t sender_tag;
+    size_t length;
+} mu_ucp_tag_recv_info;
 
 enum { MU_UCS_LOG_ERROR = 1, MU_UCS_LOG_STOP = 0 };
 
 typedef int mu_ucs_log_handler(const char *file, unsigned line, const char *function, int level,
                                const void *component, const char *format, va_list arguments);
 
-#define MU_UCP_CALLS(X)                                                                         \
-    X(void, ucp_get_version, (unsigned *, unsigned *, unsigned *))                              \
-    X(const char *, ucp_get_version_string, (void))                                             \
-    X(mu_ucs_status, ucp_config_read, (const char *, const char *, void **))                    \
-    X(mu_ucs_status, ucp_config_modify, (void *, const char *, const char *))                   \
-    X(void, ucp_config_release, (void *))                                                       \
-    X(mu_ucs_status, ucp_init_version,                                                          \
-      (unsigned, unsigned, const mu_ucp_params *, const void *, void **))                       \
-    X(void, ucp_cleanup, (void *))                                                              \
-    X(mu_ucs_status, ucp_worker_create, (void *, const mu_ucp_worker_params *, void **))        \
-    X(void, ucp_worker_destroy, (void *))                                                       \
-    X(mu_ucs_status, ucp_worker_get_address, (void *, void **, size_t *))                       \
-    X(void, ucp_worker_release_address, (void *, void *))                                       \
-    X(mu_ucs_status, ucp_worker_set_am_recv_handler, (void *, const mu_ucp_am_handler_param *)) \
-    X(unsigned, ucp_worker_progress, (void *))                                                  \
-    X(mu_ucs_status, ucp_worker_get_efd, (void *, int *))                                       \
-    X(mu_ucs_status, ucp_worker_arm, (void *))                                                  \
-    X(mu_ucs_status, ucp_ep_create, (void *, const mu_ucp_ep_params *, void **))                \
-    X(void *, ucp_ep_close_nbx, (void *, const mu_ucp_request_param *))                         \
-    X(void *, ucp_am_send_nbx,                                                                  \
-      (void *, unsigned, const void *, size_t, const void *, size_t,                            \
-       const mu_ucp_request_param *))                                                           \
-    X(void *, ucp_tag_send_nbx,                                                                 \
-      (void *, const void *, size_t, uint64_t, const mu_ucp_request_param *))                   \
-    X(void *, ucp_tag_recv_nbx,                                                                 \
-      (void *, void *, size_t, uint64_t, uint64_t, const mu_ucp_request_param *))               \
-    X(void, ucp_request_cancel, (void *, void *))                                               \
-    X(void, ucp_request_free, (void *))                                                         \
-    X(const char *, ucs_status_string, (mu_ucs_status))                                         \
+#define MU_UCP_CALLS(X)                                                                  \
+    X(void, ucp_get_version, (unsigned *, unsigned *, unsigned *))                       \
+    X(const char *, ucp_get_version_string, (void))                                      \
+    X(mu_ucs_status, ucp_config_read, (const char *, const char *, void **))             \
+    X(mu_ucs_status, ucp_config_modify, (void *, const char *, const char *))            \
+    X(void, ucp_config_release, (void *))                                                \
+    X(mu_ucs_status, ucp_init_version,                                                   \
+      (unsigned, unsigned, const mu_ucp_params *, const void *, void **))                \
+    X(void, ucp_cleanup, (void *))                                                       \
+    X(mu_ucs_status, ucp_worker_create, (void *, const mu_ucp_worker_params *, void **)) \
+    X(void, ucp_worker_destroy, (void *))                                                \
+    X(mu_ucs_status, ucp_worker_get_address, (void *, void **, size_t *))                \
+    X(void, ucp_worker_release_address, (void *, void *))                                \
+    X(unsigned, ucp_worker_progress, (void *))                                           \
+    X(mu_ucs_status, ucp_worker_get_efd, (void *, int *))                                \
+    X(mu_ucs_status, ucp_worker_arm, (void *))                                           \
+    X(mu_ucs_status, ucp_ep_create, (void *, const mu_ucp_ep_params *, void **))         \
+    X(void *, ucp_ep_close_nbx, (void *, const mu_ucp_request_param *))                  \
+    X(mu_ucs_status, ucp_tag_recv_request_test, (void *, mu_ucp_tag_recv_info *))        \
+    X(void *, ucp_tag_send_nbx,                                                          \
+      (void *, const void *, size_t, uint64_t, const mu_ucp_request_param *))            \
+    X(void *, ucp_tag_recv_nbx,                                                          \
+      (void *, void *, size_t, uint64_t, uint64_t, const mu_ucp_request_param *))        \
+    X(void, ucp_request_cancel, (void *, void *))                                        \
+    X(void, ucp_request_free, (void *))                                                  \
+    X(const char *, ucs_status_string, (mu_ucs_status))                                  \
     X(void, ucs_log_push_handler, (mu_ucs_log_handler *))
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a field. */

@@ -32,7 +32,8 @@ static bool list_devices(mu_text *devices, const mu_address *address) {
     /* An alias, such as eth0:1, is no device of its own. */
     const char *name = found ? found->ifa_name : "all";
     mu_text_add(devices, "%.*s", (int)strcspn(name, ":"), name);
-    bool rdma = !found || (!(found->ifa_flags & IFF_LOOPBACK) && mu_text_add_rdma_ports(devices) > 0);
+    bool rdma =
+        !found || (!(found->ifa_flags & IFF_LOOPBACK) && mu_text_add_rdma_ports(devices) > 0);
     if (all)
         freeifaddrs(all);
     return rdma;
@@ -72,8 +73,7 @@ static void configure(void *config, const mu_address *address) {
 
 muster_status mu_ucx_context_open(const mu_settings *settings, const mu_address *address,
                                   void **context) {
-    mu_ucp_params params = {MU_UCP_FEATURES,
-                            MU_UCP_FEATURE_TAG | MU_UCP_FEATURE_AM | MU_UCP_FEATURE_WAKEUP};
+    mu_ucp_params params = {MU_UCP_FEATURES, MU_UCP_FEATURE_TAG | MU_UCP_FEATURE_WAKEUP};
     void *config = NULL;
     MU_TRY(mu_ucp_load(settings));
     MU_TRY(mu_ucp_check(mu_ucp.ucp_config_read(NULL, NULL, &config), "read its settings"));

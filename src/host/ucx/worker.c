@@ -6,12 +6,25 @@
 
 #include <stdlib.h>
 
-enum { FRAME_HANDLER = 0, TICKET_BITS = 32, MOST_PASSES_TO_CLOSE = 1000 };
+#define FRAME_TAG UINT64_MAX
+enum { SLOTS = 4, TICKET_BITS = 32, MOST_PASSES_TO_CLOSE = 1000 };
 
 typedef struct mu_ucx_peer {
     mu_ucx *ucx;
     void *endpoint;
 } mu_ucx_peer;
+
+/* A receive that stands ready for a frame from anybody. UCX keeps those that find none. */
+typedef struct slot {
+    void *request;
+    struct {
+        mu_envelope envelope;
+        char payload[MU_LARGEST_PAYLOAD];
+    } frame;
+} slot;
+
+_Static_assert(offsetof(mu_parcel, payload) == offsetof(mu_parcel, envelope) + sizeof(mu_envelope),
+               "a parcel goes as one run of bytes");
 
 struct mu_ucx {
     void *context;
@@ -25,6 +38,7 @@ struct mu_ucx {
     mu_list busy; /* parcels that UCX has */
     mu_list spare;
     mu_list finished; /* messages */
+    slot slots[SLOTS];
     mu_ucx_peer peers[];
 };
 
@@ -33,33 +47,29 @@ static void report(mu_ucx_peer *peer, mu_ucs_status status) {
     ucx->events.broke(ucx->events.arg, (int)(peer - ucx->peers), mu_ucp.ucs_status_string(status));
 }
 
-static mu_ucs_status on_frame(void *arg, const void *header, size_t header_length, void *data,
-                              size_t length, const void *param) {
-    (void)param;
-    mu_ucx *ucx = arg;
-    mu_envelope envelope;
-    if (header_length == sizeof envelope) {
-        memcpy(&envelope, header, sizeof envelope);
-        ucx->events.arrived(ucx->events.arg, &envelope, data, length);
-    }
-    return MU_UCS_OK;
+static muster_status open_slot(mu_ucx *ucx, slot *in) {
+    mu_ucp_request_param param = {.op_attr_mask =
+                                      MU_UCP_OP_ALWAYS_A_REQUEST | MU_UCP_OP_MEMORY_TYPE,
+                                  .memory_type = MU_UCS_MEMORY_HOST};
+    void *request = mu_ucp.ucp_tag_recv_nbx(ucx->worker, &in->frame, sizeof in->frame, FRAME_TAG,
+                                            UINT64_MAX, &param);
+    if (mu_ucs_status_of(request) != MU_UCS_IN_PROGRESS)
+        return mu_ucp_check(mu_ucs_status_of(request), "receive");
+    in->request = request;
+    return MUSTER_OK;
 }
 
 static muster_status start_worker(mu_ucx *ucx) {
     mu_ucp_worker_params params = {MU_UCP_WORKER_THREAD_MODE, MU_UCS_THREAD_SERIALIZED};
-    mu_ucp_am_handler_param handler = {.field_mask = MU_UCP_HANDLER_ID | MU_UCP_HANDLER_CB |
-                                                     MU_UCP_HANDLER_ARG,
-                                       .id = FRAME_HANDLER,
-                                       .cb = on_frame,
-                                       .arg = ucx};
     mu_ucs_status status = mu_ucp.ucp_worker_create(ucx->context, &params, &ucx->worker);
-    if (status == MU_UCS_OK)
-        status = mu_ucp.ucp_worker_set_am_recv_handler(ucx->worker, &handler);
     if (status == MU_UCS_OK)
         status = mu_ucp.ucp_worker_get_efd(ucx->worker, &ucx->event_fd);
     if (status == MU_UCS_OK)
         status = mu_ucp.ucp_worker_get_address(ucx->worker, &ucx->address, &ucx->address_length);
-    return mu_ucp_check(status, "create a worker");
+    MU_TRY(mu_ucp_check(status, "create a worker"));
+    for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++)
+        MU_TRY(open_slot(ucx, in));
+    return MUSTER_OK;
 }
 
 muster_status mu_ucx_open(const mu_ledger *ledger, const mu_address *interface,
@@ -153,11 +163,9 @@ bool mu_ucx_send(mu_ucx *ucx, int peer, const mu_envelope *envelope, const void 
     if (!parcel)
         return false;
     mu_ucp_request_param param = prepare(ucx, parcel, peer, NULL);
-    param.op_attr_mask |= MU_UCP_OP_FLAGS;
-    param.flags = MU_UCP_AM_SEND_EAGER;
-    track(parcel, mu_ucp.ucp_am_send_nbx(parcel->peer->endpoint, FRAME_HANDLER, &parcel->envelope,
-                                         sizeof *envelope, parcel->payload,
-                                         mu_frame_payload_bytes(&envelope->frame), &param));
+    size_t bytes = sizeof *envelope + mu_frame_payload_bytes(&envelope->frame);
+    track(parcel, mu_ucp.ucp_tag_send_nbx(parcel->peer->endpoint, &parcel->envelope, bytes,
+                                          FRAME_TAG, &param));
     return true;
 }
 
@@ -191,8 +199,30 @@ bool mu_ucx_pull(mu_ucx *ucx, mu_message *message) {
     return true;
 }
 
+static bool empty_slot(mu_ucx *ucx, slot *in) {
+    mu_ucp_tag_recv_info info = {0};
+    if (!in->request)
+        return false;
+    mu_ucs_status status = mu_ucp.ucp_tag_recv_request_test(in->request, &info);
+    if (status == MU_UCS_IN_PROGRESS)
+        return false;
+    mu_ucp.ucp_request_free(in->request);
+    in->request = NULL;
+    if (status != MU_UCS_OK)
+        ucx->events.broke(ucx->events.arg, MUSTER_ANY_RANK, mu_ucp.ucs_status_string(status));
+    else if (info.length >= sizeof(mu_envelope))
+        ucx->events.arrived(ucx->events.arg, &in->frame.envelope, in->frame.payload,
+                            info.length - sizeof(mu_envelope));
+    if (open_slot(ucx, in) != MUSTER_OK)
+        ucx->events.broke(ucx->events.arg, MUSTER_ANY_RANK, muster_last_error());
+    return true;
+}
+
 bool mu_ucx_progress(mu_ucx *ucx) {
-    return mu_ucp.ucp_worker_progress(ucx->worker) > 0;
+    bool moved = mu_ucp.ucp_worker_progress(ucx->worker) > 0;
+    for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++)
+        moved |= empty_slot(ucx, in);
+    return moved;
 }
 
 mu_message *mu_ucx_take_finished(mu_ucx *ucx) {
@@ -217,13 +247,19 @@ static void cut_off(mu_ucx *ucx) {
         if (mu_parcel_at(node)->receives)
             mu_ucp.ucp_request_cancel(ucx->worker, mu_parcel_at(node)->request);
     }
+    for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++) {
+        if (in->request) {
+            mu_ucp.ucp_request_cancel(ucx->worker, in->request);
+            mu_ucp.ucp_request_free(in->request);
+        }
+    }
     for (mu_ucx_peer *peer = ucx->peers; peer < ucx->peers + ucx->size; peer++) {
         void *request = peer->endpoint ? mu_ucp.ucp_ep_close_nbx(peer->endpoint, &force) : NULL;
         if (mu_ucs_status_of(request) == MU_UCS_IN_PROGRESS)
             mu_ucp.ucp_request_free(request);
     }
     for (int pass = 0; pass < MOST_PASSES_TO_CLOSE; pass++) {
-        if (!mu_ucx_progress(ucx) && mu_list_empty(&ucx->busy))
+        if (mu_ucp.ucp_worker_progress(ucx->worker) == 0 && mu_list_empty(&ucx->busy))
             break;
     }
     MU_LIST_EACH(node, &ucx->busy) {

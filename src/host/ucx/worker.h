@@ -1,5 +1,6 @@
-/* One group's UCX worker. Frames go as active messages, and large messages as tagged ones, straight
- * from and to their buffers. One thread at a time may use it, and only opening blocks. */
+/* One group's UCX worker. All goes as tagged messages: frames under one tag, and each large message
+ * under its own, from and to its buffer. Active messages would start the handshake that context.c
+ * avoids. One thread at a time may use it, and only opening blocks. */
 #ifndef MU_HOST_UCX_WORKER_H
 #define MU_HOST_UCX_WORKER_H
 
@@ -14,7 +15,7 @@ typedef struct mu_ucx_events {
     void *arg;
     /* Unchecked, and in any order. */
     void (*arrived)(void *arg, const mu_envelope *envelope, const void *payload, size_t bytes);
-    /* What was under way with the peer may never finish. */
+    /* What was under way with the peer, which is MUSTER_ANY_RANK if unknown, may never finish. */
     void (*broke)(void *arg, int peer, const char *cause);
 } mu_ucx_events;
 
