@@ -45,7 +45,7 @@ typedef enum muster_status {
     MUSTER_ERR_ABORTED,     /* a rank called muster_group_abort */
     MUSTER_ERR_RENDEZVOUS,  /* the store failed, or the ranks could not find each other */
     MUSTER_ERR_DEVICE,      /* CUDA or NCCL is missing or failed */
-    MUSTER_ERR_SYSTEM       /* out of memory, descriptors or threads */
+    MUSTER_ERR_SYSTEM       /* out of memory, descriptors or threads; UCX is missing or failed */
 } muster_status;
 
 /* The enumerator's name, such as "MUSTER_ERR_TIMEOUT". */

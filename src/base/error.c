@@ -7,7 +7,7 @@
 
 static _Thread_local char last_error[MU_ERROR_CAPACITY];
 
-static void set_error(const char *format, va_list arguments) {
+static MU_PRINTF(1, 0) void set_error(const char *format, va_list arguments) {
     char sentence[MU_ERROR_CAPACITY];
     vsnprintf(sentence, sizeof sentence, format, arguments);
     memcpy(last_error, sentence, strlen(sentence) + 1);

@@ -39,7 +39,8 @@ static muster_status copy_to_pool(mu_op *call, bool is_first, mu_op **op) {
     if (*op)
         return MUSTER_OK;
     free(call->in_starts);
-    return mu_ledger_fail_here(ledger, mu_out_of_memory());
+    mu_ledger_fail_here(ledger, mu_out_of_memory());
+    return MUSTER_ERR_SYSTEM;
 }
 
 /* All are pending before any is submitted, since submitting one can fail the group. */

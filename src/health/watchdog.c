@@ -118,8 +118,8 @@ static void keep_earlier(mu_case *kept, mu_concern concern, const mu_op *op, int
 
 static mu_case choose_case(mu_health *health, int64_t now) {
     const mu_watchdog *watchdog = &health->watchdog;
-    mu_case late = {MU_NO_CONCERN};
-    mu_case slow = {MU_NO_CONCERN};
+    mu_case late = {.concern = MU_NO_CONCERN};
+    mu_case slow = {.concern = MU_NO_CONCERN};
     if (watchdog->reported.concern != MU_NO_CONCERN)
         return watchdog->reported;
     MU_LIST_EACH(node, &health->ledger->pending) {

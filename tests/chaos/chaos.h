@@ -23,6 +23,6 @@ typedef struct chaos_target {
     int64_t longest_stage_us; /* the fault comes up to this long after its stage began; 0: 3000 */
 } chaos_target;
 
-void chaos_run(const chaos_target *target, int runs);
+void chaos_run(const chaos_target *chosen, int runs);
 
 #endif
