@@ -9,16 +9,14 @@ target_compile_definitions(launch_support PRIVATE MUSTER_PROGRAM="$<TARGET_FILE:
 add_dependencies(launch_support muster_cli launch_rank)
 muster_add_tests(launch_support)
 
-find_package(Python3 COMPONENTS Interpreter QUIET)
+# They use the Python that is on the PATH when they run, which may be a virtual environment's.
 foreach(name torch_store launchers)
   if(MUSTER_SANITIZE)
     break()
-  elseif(Python3_EXECUTABLE)
-    add_test(NAME launch_${name}_test COMMAND ${Python3_EXECUTABLE} -B
-                                              ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py -v)
-  else()
-    add_test(NAME launch_${name}_test COMMAND ${CMAKE_COMMAND} -E echo "skipping: no Python")
   endif()
+  add_test(NAME launch_${name}_test
+           COMMAND sh -c "command -v python3 || exec echo skipping: there is no python3
+                          exec python3 -B \"$0\" -v" ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
   set_tests_properties(launch_${name}_test PROPERTIES LABELS interop
                        ENVIRONMENT MUSTER_TEST_BUILD=${PROJECT_BINARY_DIR})
 endforeach()

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import socket
 import struct
+import sys
 import unittest
 from pathlib import Path
 
@@ -30,3 +31,10 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def main():
+    result = unittest.main(exit=False).result
+    for test, reason in result.skipped:
+        print(f"skipping: {test.id()}: {reason}")
+    sys.exit(not result.wasSuccessful())

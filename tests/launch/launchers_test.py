@@ -8,7 +8,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from interop import BUILD, free_port, keep_to_loopback, needs_torch
+from interop import BUILD, free_port, keep_to_loopback, main, needs_torch
 
 RANK = str(BUILD / "bin/launch_rank")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--monitor-interval=0.05"]
@@ -99,4 +99,4 @@ class Launchers(unittest.TestCase):
 
 if __name__ == "__main__":
     keep_to_loopback()
-    unittest.main()
+    main()

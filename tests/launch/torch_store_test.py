@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
-from interop import BUILD, HAS_TORCH, free_port, keep_to_loopback, needs_torch
+from interop import BUILD, HAS_TORCH, free_port, keep_to_loopback, main, needs_torch
 
 keep_to_loopback()
 if HAS_TORCH:
@@ -241,4 +241,4 @@ class StoreInterop(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    unittest.main()
+    main()
