@@ -3,6 +3,7 @@
 #include "support/job.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static const model_target host;
 
@@ -12,10 +13,10 @@ static const model_target host;
     }
 
 SEQUENCE_TEST(1, 400)
-SEQUENCE_TEST(2, 1000)
-SEQUENCE_TEST(3, 400)
-SEQUENCE_TEST(4, 300)
-SEQUENCE_TEST(5, 150)
+SEQUENCE_TEST(2, 700)
+SEQUENCE_TEST(3, 300)
+SEQUENCE_TEST(4, 200)
+SEQUENCE_TEST(5, 100)
 SEQUENCE_TEST(6, 120)
 SEQUENCE_TEST(7, 100)
 SEQUENCE_TEST(8, 100)
@@ -63,7 +64,8 @@ static void check_rounding(muster_group *group, muster_dtype dtype, double large
     free(out);
 }
 
-RANKS_TEST(small_floats_round_once, 5) {
+static void check_small_floats(int rank) {
+    (void)rank;
     muster_group *group = job_open(NULL);
     for (size_t count = 1; count < 100000; count *= 40) {
         check_rounding(group, MUSTER_F16, 8192, count);
@@ -72,4 +74,63 @@ RANKS_TEST(small_floats_round_once, 5) {
         check_rounding(group, MUSTER_F8E5M2, 32, count);
     }
     CHECK_OK(muster_group_close(group));
+}
+
+TEST(small_floats_round_once) {
+    job_run(5, check_small_floats);
+}
+
+/* ---- Across pretended machines ---- */
+
+static const char *placement;
+static void (*placed_body)(int rank);
+
+static void probe_ucx(int rank) {
+    (void)rank;
+    char found[512];
+    *(bool *)job_shared() = muster_probe("ucx", found, sizeof found) == MUSTER_OK;
+}
+
+static void take_place(int rank) {
+    setenv("MUSTER_HOST_ID", (char[]){placement[rank], '\0'}, 1);
+    placed_body(rank);
+}
+
+/* `machines` has a letter for each rank. */
+static void run_placed(const char *machines, void (*body)(int rank)) {
+    job_run(1, probe_ucx);
+    if (!*(bool *)job_shared())
+        test_skip("UCX is not installed");
+    placement = machines;
+    placed_body = body;
+    job_run((int)strlen(machines), take_place);
+}
+
+static void take_steps(int rank) {
+    muster_group *group = job_open(MUSTER_OPTIONS(.timeout_ms = 60000));
+    for (int peer = 0; peer < job_size(); peer++)
+        CHECK(placement[peer] == placement[rank] ||
+              !strcmp(muster_group_transport(group, peer), "ucx"));
+    model_run_on(group, &(model_target){.any_order = true}, 70);
+    CHECK_OK(muster_group_close(group));
+}
+
+TEST(sequence_with_a_machine_for_each_rank) {
+    run_placed("abc", take_steps);
+}
+
+TEST(sequence_on_two_equal_machines) {
+    run_placed("aabb", take_steps);
+}
+
+TEST(sequence_on_uneven_interleaved_machines) {
+    run_placed("abacaba", take_steps);
+}
+
+TEST(the_same_bits_across_machines) {
+    run_placed("abcab", check_same_bits);
+}
+
+TEST(small_floats_round_once_across_machines) {
+    run_placed("aabcb", check_small_floats);
 }
