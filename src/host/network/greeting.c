@@ -38,11 +38,16 @@ static void greet(mu_remote *remote, int rank) {
 static void connect_to(mu_remote *remote, int rank) {
     mu_remote_peer *peer = &remote->peers[rank];
     peer->connected = mu_ucx_connect(remote->ucx, rank, peer->address) == MUSTER_OK;
-    if (!peer->connected && !peer->obstacle)
-        peer->obstacle = keep(remote, muster_last_error(), strlen(muster_last_error()));
     free(peer->address);
     peer->address = NULL;
     mu_watcher_note_work(&remote->watcher);
+    if (!peer->connected) {
+        const char *cause = muster_last_error();
+        peer->obstacle = keep(remote, cause, strlen(cause));
+        say(remote, rank, OBSTACLE, cause, strlen(cause));
+    } else if (!peer->knocked) {
+        remote->wire.put(&remote->wire, rank, &(mu_frame){.type = MU_FRAME_KNOCK}, NULL);
+    }
 }
 
 void mu_greeting_want(mu_remote *remote, int rank) {
@@ -56,7 +61,9 @@ void mu_greeting_want(mu_remote *remote, int rank) {
     }
     if (!peer->greeted)
         greet(remote, rank);
-    if (remote->ucx && peer->address)
+    /* If both ends dial at once and one of them then fails, UCX 1.13 can abort the other. */
+    bool its_turn = remote->ledger->rank < rank || peer->knocked;
+    if (remote->ucx && peer->address && !peer->obstacle && its_turn)
         connect_to(remote, rank);
 }
 
@@ -72,9 +79,11 @@ static void read_note(mu_remote *remote, int rank, const char *note, size_t leng
     mu_remote_peer *peer = &remote->peers[rank];
     if (note[0] == LEAVE) {
         peer->let_us_go = true;
-    } else if (!peer->connected && !peer->address && !peer->obstacle) {
-        *(note[0] == ADDRESS ? &peer->address : &peer->obstacle) =
-            keep(remote, note + 1, length - 1);
+        return;
+    }
+    char **kept = note[0] == ADDRESS ? &peer->address : &peer->obstacle;
+    if (!peer->connected && !*kept) {
+        *kept = keep(remote, note + 1, length - 1);
         mu_greeting_want(remote, rank);
     }
 }

@@ -161,10 +161,15 @@ static void receive_by_link(void *arg, int peer, const void *data, size_t length
 static bool deliver(mu_remote *remote, const mu_parcel *parcel) {
     const mu_envelope *envelope = &parcel->envelope;
     mu_remote_peer *peer = &remote->peers[envelope->sender];
-    if (envelope->frame.type != MU_FRAME_FAREWELL)
+    if (envelope->frame.type < MU_FRAME_PRIVATE)
         return mu_match_deliver(remote->match, envelope->sender, &envelope->frame, parcel->payload);
-    peer->leaving = peer->owed_leave = peer->let_us_go = true;
-    mu_greeting_let_go(remote, envelope->sender);
+    if (envelope->frame.type == MU_FRAME_KNOCK) {
+        peer->knocked = true;
+        mu_greeting_want(remote, envelope->sender);
+    } else {
+        peer->leaving = peer->owed_leave = peer->let_us_go = true;
+        mu_greeting_let_go(remote, envelope->sender);
+    }
     return true;
 }
 

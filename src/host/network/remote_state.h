@@ -8,8 +8,10 @@
 
 #define MU_CAUSE_CAPACITY 1024
 
-/* The sender is closing, and stays until it hears that all it sent has arrived. */
-enum { MU_FRAME_FAREWELL = MU_FRAME_PRIVATE };
+enum {
+    MU_FRAME_KNOCK = MU_FRAME_PRIVATE, /* the first over UCX, from the lower rank of a pair */
+    MU_FRAME_FAREWELL /* the sender is closing, and stays until all that it sent has arrived */
+};
 
 typedef struct mu_remote_peer {
     mu_list early; /* parcels that came before their turn, in order */
@@ -20,6 +22,7 @@ typedef struct mu_remote_peer {
     char *obstacle; /* why UCX cannot reach the peer */
     bool wanted;    /* it is to be greeted once UCX has started, or failed to */
     bool greeted;   /* it has been sent our address, or why there is none */
+    bool knocked;
     bool connected;
     bool leaving;    /* its farewell has come */
     bool owed_leave; /* and is yet to be answered */

@@ -61,9 +61,10 @@ static void configure(void *config, const mu_address *address) {
     prefer(config, "", "TLS", rdma ? "^sm,self,cuda,rocm" : "tcp");
     /* Over TCP, UCX's rendezvous only repeats muster's, and its keepalive the control links'. Both
      * start a handshake, and 1.13 can abort the process if an endpoint ends in the middle of it. */
-    if (!rdma)
+    if (!rdma) {
         prefer(config, "", "RNDV_THRESH", "inf");
-    prefer(config, "", "KEEPALIVE_INTERVAL", "inf");
+        prefer(config, "", "KEEPALIVE_INTERVAL", "inf");
+    }
     /* A blocking connect to a machine that is cut off would hold the ledger's lock for minutes. */
     prefer(config, "TCP_", "CONN_NB", "y");
     /* One system call for any frame. */
