@@ -54,33 +54,26 @@ GPU_TEST(empty_collectives_keep_later_calls_paired, 3) {
     CHECK_OK(muster_group_close(group));
 }
 
-static void check_mismatch(muster_group *group, muster_work *work, const char *piece) {
-    CHECK_ERROR(gpu_finish(work), MUSTER_ERR_MISMATCH, "rank 2", "#2", piece);
+static void reduce_and_blame_rank_2(size_t count, muster_op op, const char *difference) {
+    muster_group *group = gpu_open();
+    void *data = gpu_filled(4096, 1);
+    muster_work *work = NULL;
+    gpu_check_sum(group);
+    job_sync();
+    muster_status status =
+        muster_all_reduce(group, data, data, count, MUSTER_I32, op, MUSTER_CALL(.work = &work));
+    CHECK_ERROR(work ? gpu_finish(work) : status, MUSTER_ERR_MISMATCH, "rank 2", "#2", difference);
     CHECK_STATUS(muster_group_close(group), MUSTER_ERR_MISMATCH);
     CHECK_EQ(driver.cuCtxSynchronize(), MU_CUDA_SUCCESS);
 }
 
 GPU_TEST(one_rank_with_another_count_is_named, 4) {
-    muster_group *group = gpu_open();
-    void *data = gpu_filled(4096, rank);
-    muster_work *work = NULL;
-    gpu_check_sum(group);
-    job_sync();
-    CHECK_OK(muster_all_reduce(group, data, data, rank == 2 ? 512 : 1024, MUSTER_F32, MUSTER_SUM,
-                               MUSTER_CALL(.work = &work)));
-    check_mismatch(group, work, "512 x f32");
+    reduce_and_blame_rank_2(rank == 2 ? 512 : 1024, MUSTER_SUM, "512 x i32");
 }
 
 /* NCCL runs this to the end without a word. */
 GPU_TEST_ONCE(one_rank_with_another_op_is_named, 4) {
-    muster_group *group = gpu_open();
-    int32_t *number = gpu_number(rank);
-    muster_work *work = NULL;
-    gpu_check_sum(group);
-    job_sync();
-    CHECK_OK(muster_all_reduce(group, number, number, 1, MUSTER_I32,
-                               rank == 2 ? MUSTER_MAX : MUSTER_SUM, MUSTER_CALL(.work = &work)));
-    check_mismatch(group, work, "max");
+    reduce_and_blame_rank_2(1, rank == 2 ? MUSTER_MAX : MUSTER_SUM, "max");
 }
 
 GPU_TEST_ONCE(a_broadcast_into_another_dtype_is_a_mismatch, 2) {

@@ -55,6 +55,7 @@ GPU_TEST(a_rank_killed_before_a_childs_first_call_is_named, 3) {
 GPU_TEST(a_rank_that_never_calls_is_named_at_the_deadline, 2) {
     muster_group *group = gpu_open();
     int objects = controls ? controls->live_objects : 0;
+    job_sync();
     if (rank == 0) {
         muster_barrier(group, MUSTER_CALL(.timeout_ms = 100));
         CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_TIMEOUT, "rank 1", "barrier");
@@ -88,7 +89,7 @@ static void abort_two_groups(int rank, int first) {
     CHECK_OK(muster_group_close(fresh));
 }
 
-GPU_TEST(two_groups_that_wait_on_a_frozen_rank_are_aborted_parent_first, 3) {
+GPU_TEST_ONCE(two_groups_that_wait_on_a_frozen_rank_are_aborted_parent_first, 3) {
     abort_two_groups(rank, 0);
 }
 

@@ -45,6 +45,7 @@ static void receive_raw(int rank) {
         poll_if_asked(comm, nccl.ncclRecv(data, BYTES, MU_NCCL_U8, 0, comm, stream));
         CU(cuEventRecord, event, stream);
         CU(cuEventSynchronize, event);
+        CU(cuEventDestroy_v2, event);
         /* Every call has succeeded, and the sender has not even begun. */
         CHECK(gpu_holds(data, BYTES, 1));
         printf("raw NCCL %d: the receive is over, and its buffer is stale\n", nccl.version);

@@ -22,7 +22,7 @@ typedef struct tally {
         char name[40];
         int count;
     } calls[MOST_NAMES];
-    bool failed;
+    _Atomic bool failed;
 } tally;
 
 static char doomed_name[40];
@@ -41,7 +41,8 @@ static bool is_doomed(const char *call) {
         at++;
     snprintf(seen->calls[at].name, sizeof seen->calls[at].name, "%s", call);
     bool doomed = ++seen->calls[at].count == doomed_turn && strcmp(call, doomed_name) == 0;
-    seen->failed |= doomed;
+    if (doomed)
+        seen->failed = true;
     pthread_mutex_unlock(&lock);
     return doomed;
 }
@@ -220,6 +221,7 @@ GPU_TEST_ONCE(an_asynchronous_error_reaches_every_rank, 2) {
     muster_group *group = gpu_open();
     int32_t *number = gpu_number(0);
     controls->remote_error = rank == 0;
+    job_sync();
     muster_recv(group, number, 1, MUSTER_I32, 1 - rank, NULL);
     CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_DEVICE, "rank 0", "remote error");
     muster_group_close(group);

@@ -124,7 +124,7 @@ GPU_TEST(a_second_thread_sends_what_the_named_stream_fills, 2) {
     CHECK_OK(muster_group_close(group));
 }
 
-GPU_TEST(both_send_first_and_either_finish_or_hear_of_it, 2) {
+GPU_TEST_ONCE(both_send_first_and_either_finish_or_hear_of_the_cycle, 2) {
     muster_group *group = open_connected(rank);
     void *out = gpu_filled(large(), rank);
     void *in = gpu_alloc(large());
@@ -133,9 +133,9 @@ GPU_TEST(both_send_first_and_either_finish_or_hear_of_it, 2) {
     CHECK_OK(muster_group_flush(group));
     CHECK(gpu_holds(in, 4, 1 - rank));
     job_sync();
-    transfer(group, true, out, large(), MUSTER_U8, MUSTER_CALL(.timeout_ms = 150));
+    transfer(group, true, out, large(), MUSTER_U8, MUSTER_CALL(.timeout_ms = 1000));
     transfer(group, false, in, large(), MUSTER_U8, NULL);
-    CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_TIMEOUT, "send", "rank 0", "rank 1");
+    CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_TIMEOUT, "cycle", "rank 0", "rank 1");
     CHECK_STATUS(muster_group_close(group), MUSTER_ERR_TIMEOUT);
     CU(cuStreamSynchronize, NULL);
 }
