@@ -89,8 +89,10 @@ static bool poll_host(void *self) {
 
 static bool poll_across_machines(void *self) {
     mu_host *host = self;
-    bool moved = host->running && mu_collectives_advance(host->collectives, &host->waiting);
-    moved |= host->running && host->channels->poll(host->channels);
+    /* Polling UCX can cost a system call, which a caller that is done need not wait for. */
+    if (host->running && mu_collectives_advance(host->collectives, &host->waiting))
+        return true;
+    bool moved = host->running && host->channels->poll(host->channels);
     moved |= host->running && host->remote_wire->poll(host->remote_wire);
     return (host->running && mu_match_poll(host->match)) || moved;
 }

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define SEGMENT_SIZE "258k" /* 256 KiB and UCX's headers */
 enum { DEVICES_CAPACITY = 2048 };
 
 static bool has_address(const struct ifaddrs *interface, const mu_address *address) {
@@ -67,9 +68,11 @@ static void configure(void *config, const mu_address *address) {
     }
     /* A blocking connect to a machine that is cut off would hold the ledger's lock for minutes. */
     prefer(config, "TCP_", "CONN_NB", "y");
-    /* One system call for any frame. */
-    prefer(config, "TCP_", "TX_SEG_SIZE", "66k");
-    prefer(config, "TCP_", "RX_SEG_SIZE", "66k");
+    /* Each segment costs two system calls. UCX refuses to send larger ones than it receives. */
+    if (!getenv("UCX_TCP_TX_SEG_SIZE") && !getenv("UCX_TCP_RX_SEG_SIZE")) {
+        prefer(config, "TCP_", "TX_SEG_SIZE", SEGMENT_SIZE);
+        prefer(config, "TCP_", "RX_SEG_SIZE", SEGMENT_SIZE);
+    }
 }
 
 muster_status mu_ucx_context_open(const mu_settings *settings, const mu_address *address,
