@@ -75,6 +75,8 @@ static int find_needed_leaver(mu_health *health, const mu_op *op, int first_leav
         return !op->host.finished && has_nothing_more_to_say(health, op->peer) ? op->peer : -1;
     if (mu_kinds[kind].collective && !op->host.finished)
         return op->sequence > health->members.ranks[first_leaver].collectives ? first_leaver : -1;
+    if (kind == MU_OPEN && !health->ledger->set_up)
+        return first_leaver;
     if (kind == MU_OPEN || kind == MU_SUBGROUP || kind == MU_SPLIT || kind == MU_GROW)
         return mu_mailbox_awaited(&health->mailbox, is_long_gone, health);
     return -1;

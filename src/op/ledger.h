@@ -67,6 +67,7 @@ struct mu_ledger {
     mu_engine device;
     mu_engine health;
 
+    _Atomic bool set_up; /* on this rank; before that no other can have formed */
     _Atomic bool formed;
     _Atomic bool stopping;
     _Atomic(_Atomic uint32_t *) machine_failed; /* moves to shared memory too */

@@ -1,3 +1,4 @@
 muster_add_tests()
 target_link_options(faults_allocation_test PRIVATE
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=free)
+target_link_options(faults_half_made_test PRIVATE LINKER:--wrap=mu_group_create_child)
