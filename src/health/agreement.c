@@ -225,7 +225,8 @@ static muster_status await_commit(mu_health *health, int64_t deadline) {
         mu_bell_sleep(&agreement->bell, ticket, deadline);
         mu_lock_take(&agreement->lock);
     }
-    return agreement->committed.failed ? explain_failure(health) : MUSTER_OK;
+    bool usable = !agreement->committed.failed && !mu_health_is_gone(health, health->ledger->rank);
+    return usable ? MUSTER_OK : explain_failure(health);
 }
 
 muster_status mu_health_agree(mu_health *health, const mu_card *card, int64_t deadline,
