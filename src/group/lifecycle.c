@@ -68,18 +68,11 @@ muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous
 }
 
 muster_status muster_group_open(const muster_options *options, muster_group **group) {
-    muster_options read;
-    mu_traits traits;
-    mu_rendezvous *rendezvous = NULL;
-    mu_place place;
-    if (!group)
-        return mu_error(MUSTER_ERR_INVALID, "the place for the group is NULL");
-    *group = NULL;
-    MU_TRY(mu_options_read(options, &read, &traits));
-    MU_TRY(mu_rendezvous_create(&read, &traits.settings, false, &rendezvous, &place));
-    traits.gpu.local_rank = place.local_rank;
-    muster_status status = mu_group_create(&traits, rendezvous, place.rank, place.size, group);
-    mu_rendezvous_release(rendezvous);
+    mu_origin origin;
+    MU_TRY(mu_options_read(options, false, group, &origin));
+    muster_status status = mu_group_create(&origin.traits, origin.rendezvous, origin.place.rank,
+                                           origin.place.size, group);
+    mu_rendezvous_release(origin.rendezvous);
     return status == MUSTER_OK ? mu_group_start(group) : status;
 }
 

@@ -65,8 +65,8 @@ static muster_status read_gpu_options(const muster_options *options, mu_traits *
     return MUSTER_OK;
 }
 
-muster_status mu_options_read(const muster_options *given, muster_options *options,
-                              mu_traits *traits) {
+static muster_status read_options(const muster_options *given, muster_options *options,
+                                  mu_traits *traits) {
     memset(traits, 0, sizeof *traits);
     MU_TRY(copy_struct("muster_options", given ? given : &(muster_options){0}, options,
                        sizeof *options, END_OF(muster_options, max_ctas)));
@@ -86,4 +86,19 @@ muster_status mu_options_read(const muster_options *given, muster_options *optio
     traits->checks_nan = (options->flags & MUSTER_CHECK_NAN) || traits->settings.check_nan;
     MU_TRY(read_device(options->device, traits));
     return read_gpu_options(options, traits);
+}
+
+muster_status mu_options_read(const muster_options *given, bool joiner, muster_group **group,
+                              mu_origin *origin) {
+    muster_options options;
+    if (!group)
+        return mu_error(MUSTER_ERR_INVALID, "the place for the group is NULL");
+    *group = NULL;
+    MU_TRY(read_options(given, &options, &origin->traits));
+    if (joiner && (options.rank != 0 || options.world_size != 0))
+        return mu_error(MUSTER_ERR_INVALID, "a joiner is given its rank and size; leave them 0");
+    MU_TRY(mu_rendezvous_create(&options, &origin->traits.settings, joiner, &origin->rendezvous,
+                                &origin->place));
+    origin->traits.gpu.local_rank = origin->place.local_rank;
+    return MUSTER_OK;
 }

@@ -4,9 +4,16 @@
 
 #include "group/group.h"
 
-/* `given` may be NULL. */
-muster_status mu_options_read(const muster_options *given, muster_options *options,
-                              mu_traits *traits);
+/* What open and join start from. */
+typedef struct mu_origin {
+    mu_traits traits;
+    mu_place place;
+    mu_rendezvous *rendezvous; /* to be released */
+} mu_origin;
+
+/* `given` may be NULL. Sets `*group` to NULL. */
+muster_status mu_options_read(const muster_options *given, bool joiner, muster_group **group,
+                              mu_origin *origin);
 MU_COLD muster_status mu_call_convert(const muster_call *given, muster_call *call);
 
 static inline muster_status mu_call_read(const muster_call *given, muster_call *call) {

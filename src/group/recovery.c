@@ -200,23 +200,13 @@ static muster_status apply(const mu_traits *traits, mu_rendezvous *rendezvous, m
 
 muster_status muster_group_join(const muster_options *options, muster_group **group) {
     mu_roster roster = MU_EMPTY_ROSTER;
-    muster_options read;
-    mu_traits traits;
-    mu_rendezvous *rendezvous = NULL;
-    mu_place place;
-    if (!group)
-        return mu_error(MUSTER_ERR_INVALID, "the place for the group is NULL");
-    *group = NULL;
-    MU_TRY(mu_options_read(options, &read, &traits));
-    if (read.rank != 0 || read.world_size != 0)
-        return mu_error(MUSTER_ERR_INVALID, "a joiner is given its rank and size; leave them 0");
-    MU_TRY(mu_rendezvous_create(&read, &traits.settings, true, &rendezvous, &place));
-    traits.gpu.local_rank = place.local_rank;
-    muster_status status = apply(&traits, rendezvous, &roster);
-    mu_rendezvous_leave(rendezvous);
+    mu_origin origin;
+    MU_TRY(mu_options_read(options, true, group, &origin));
+    muster_status status = apply(&origin.traits, origin.rendezvous, &roster);
+    mu_rendezvous_leave(origin.rendezvous);
     if (status == MUSTER_OK)
-        status = start_child(&traits, rendezvous, &roster, group);
+        status = start_child(&origin.traits, origin.rendezvous, &roster, group);
     mu_roster_free(&roster);
-    mu_rendezvous_release(rendezvous);
+    mu_rendezvous_release(origin.rendezvous);
     return status;
 }
