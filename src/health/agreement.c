@@ -203,7 +203,10 @@ static muster_status explain_failure(mu_health *health) {
     const mu_ledger *ledger = health->ledger;
     if (health->agreement.accepted.failed || health->agreement.committed.failed)
         return mu_out_of_memory();
-    if (!health->met)
+    /* The last cards may have come since the rank left for the lack of them. */
+    bool left_early = mu_members_standing(health, ledger->rank) == MU_CLOSED &&
+                      mu_now() < health->agreement.deadline;
+    if (!health->met || left_early)
         return mu_error(MUSTER_ERR_RENDEZVOUS, "its ranks never all met: %s",
                         mu_ledger_failure(ledger) ? ledger->verdict.text : "it is still forming");
     if (mu_now() < health->agreement.deadline)
