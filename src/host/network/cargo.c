@@ -59,7 +59,7 @@ bool mu_cargo_choose(mu_run *run) {
 
 void mu_cargo_lay_out(mu_run *run, mu_carver *carver) {
     mu_cargo *cargo = &run->cargo;
-    size_t members = mu_placement_count(run->placement, run->placement->machine);
+    size_t members = mu_run_count_members(run);
     size_t bytes = cargo->count * mu_dtypes[cargo->dtype].size;
     size_t partial_bytes = cargo->count * mu_partial_size(cargo->dtype, cargo->op);
     cargo->image = mu_carve(carver, bytes);

@@ -17,10 +17,6 @@ static int leader_of(const mu_run *run, int machine) {
     return mu_placement_rank(run->placement, machine, 0);
 }
 
-static int count_members(const mu_run *run) {
-    return mu_placement_count(run->placement, run->placement->machine);
-}
-
 static char *from_member(const mu_cargo *cargo, int place) {
     return cargo->count ? cargo->from_members + (place - 1) * element_bytes(cargo) : NULL;
 }
@@ -40,12 +36,12 @@ static void fold_members(mu_run *run) {
     mu_cargo *cargo = &run->cargo;
     cargo->so_far = cargo->in;
     if (cargo->count == 0 ||
-        (count_members(run) == 1 && partial_bytes(cargo) == element_bytes(cargo)))
+        (mu_run_count_members(run) == 1 && partial_bytes(cargo) == element_bytes(cargo)))
         return;
     cargo->sources[0] = cargo->in;
-    for (int place = 1; place < count_members(run); place++)
+    for (int place = 1; place < mu_run_count_members(run); place++)
         cargo->sources[place] = from_member(cargo, place);
-    reduce(run, cargo->sources, count_members(run), cargo->ours, MU_ELEMENTS_TO_PARTIAL);
+    reduce(run, cargo->sources, mu_run_count_members(run), cargo->ours, MU_ELEMENTS_TO_PARTIAL);
     cargo->so_far = cargo->ours;
 }
 
@@ -63,15 +59,14 @@ static void fold_partner(mu_run *run, int partner, bool last) {
 }
 
 static void hear_members(mu_run *run) {
-    for (int place = 1; place < count_members(run); place++)
-        mu_run_recv(run, mu_placement_rank(run->placement, run->placement->machine, place),
-                    from_member(&run->cargo, place), element_bytes(&run->cargo));
+    for (int place = 1; place < mu_run_count_members(run); place++)
+        mu_run_recv(run, mu_run_member(run, place), from_member(&run->cargo, place),
+                    element_bytes(&run->cargo));
 }
 
 static void tell_members(mu_run *run) {
-    for (int place = 1; place < count_members(run); place++)
-        mu_run_send(run, mu_placement_rank(run->placement, run->placement->machine, place),
-                    run->cargo.result, element_bytes(&run->cargo));
+    for (int place = 1; place < mu_run_count_members(run); place++)
+        mu_run_send(run, mu_run_member(run, place), run->cargo.result, element_bytes(&run->cargo));
 }
 
 /* The result may land on the input, since it cannot come before all of that has been read. */

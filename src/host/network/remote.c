@@ -70,7 +70,8 @@ static bool put_unconnected(mu_remote *remote, int rank, const mu_frame *frame,
 static bool note_work(mu_remote *remote, bool taken) {
     if (!taken)
         mu_remote_fault(remote, "out of memory");
-    mu_watcher_note_work(&remote->watcher);
+    if (mu_ucx_is_busy(remote->ucx))
+        mu_watcher_note_work(&remote->watcher);
     return taken;
 }
 
@@ -314,6 +315,7 @@ muster_status mu_remote_close(mu_remote *remote, int64_t deadline) {
     mu_ledger *ledger = remote->ledger;
     muster_status status = MUSTER_OK;
     mu_ledger_lock(ledger);
+    bool was_running = !remote->halted;
     remote->closing = true;
     for (int rank = 0; rank < ledger->size; rank++) {
         if (is_holding_us(remote, rank))
@@ -326,6 +328,8 @@ muster_status mu_remote_close(mu_remote *remote, int64_t deadline) {
                               "received all that was sent to it",
                               ledger->label, ledger->rank, rank);
     }
+    if (was_running && remote->halted)
+        status = mu_ledger_report(ledger, NULL);
     mu_remote_halt(remote);
     mu_ledger_unlock(ledger);
     mu_thread_join_until(&remote->watcher.thread, MU_MAX(deadline, mu_now() + TIME_TO_JOIN));

@@ -50,7 +50,7 @@ typedef struct mu_cargo {
 
 /* The stages of a large collective, which it goes through once for each chunk of its blocks. */
 typedef struct mu_stages {
-    const struct mu_stage_kind *const *list;
+    const struct mu_stage_kind *list;
     size_t stage;
     size_t round;
     size_t rounds;
@@ -95,6 +95,14 @@ static inline void mu_run_send(mu_run *run, int peer, const void *data, size_t b
 
 static inline void mu_run_recv(mu_run *run, int peer, void *data, size_t bytes) {
     mu_match_recv(run->match, mu_run_add(run, peer, data, bytes));
+}
+
+static inline int mu_run_count_members(const mu_run *run) {
+    return mu_placement_count(run->placement, run->placement->machine);
+}
+
+static inline int mu_run_member(const mu_run *run, int place) {
+    return mu_placement_rank(run->placement, run->placement->machine, place);
 }
 
 /* The largest power of two that is at most the number of machines. Machine m + that folds into m

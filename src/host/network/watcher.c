@@ -33,7 +33,7 @@ void mu_watcher_note_poll(mu_remote *remote, bool moved) {
         mu_watcher_summon(watcher);
 }
 
-/* UCX promises an event only if it has not been used since it was armed. */
+/* UCX need not raise an event for work that it was given after it was armed. */
 void mu_watcher_note_work(mu_watcher *watcher) {
     if (!watcher->watching)
         return;

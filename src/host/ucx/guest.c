@@ -10,6 +10,7 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define RDMA_FOLDER "/sys/class/infiniband/"
@@ -32,13 +33,8 @@ static const restraint restraints[] = {
     RESTRAINT("UCX_MEM_CUDA_HOOK_MODE", "none", false),
 };
 
-/* Never freed, since a thread may be reading any of them. */
-typedef struct environment {
-    struct environment *earlier;
-    char *entries[];
-} environment;
-
-static environment *latest;
+/* Never released, since any thread may be reading it. */
+static char **copy;
 
 size_t mu_text_add_rdma_ports(mu_text *text) {
     glob_t ports;
@@ -66,20 +62,19 @@ static muster_status add_restraints(void) {
     bool has_rdma = mu_text_add_rdma_ports(&unused) > 0;
     size_t count = count_entries(environ);
     /* After an attempt that failed, the last copy has room again. */
-    if (!latest || environ != latest->entries) {
-        environment *copy =
-            calloc(1, sizeof *copy + (count + MU_LENGTH(restraints) + 1) * sizeof(char *));
-        if (!copy)
+    if (!copy || environ != copy) {
+        char **room = mmap(NULL, (count + MU_LENGTH(restraints) + 1) * sizeof *room,
+                           PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (room == MAP_FAILED)
             return mu_out_of_memory();
         for (size_t i = 0; i < count; i++)
-            copy->entries[i] = environ[i];
-        copy->earlier = latest;
-        latest = copy;
-        __atomic_store_n(&environ, copy->entries, __ATOMIC_RELEASE);
+            room[i] = environ[i];
+        copy = room;
+        __atomic_store_n(&environ, copy, __ATOMIC_RELEASE);
     }
     for (const restraint *next = restraints; next < restraints + MU_LENGTH(restraints); next++) {
         if (!getenv(next->variable) && (next->even_with_rdma || !has_rdma))
-            latest->entries[count++] = next->entry;
+            copy[count++] = next->entry;
     }
     return MUSTER_OK;
 }

@@ -199,6 +199,10 @@ bool mu_ucx_pull(mu_ucx *ucx, mu_message *message) {
     return true;
 }
 
+bool mu_ucx_is_busy(const mu_ucx *ucx) {
+    return !mu_list_empty(&ucx->busy) || !mu_list_empty(&ucx->finished);
+}
+
 static bool empty_slot(mu_ucx *ucx, slot *in) {
     mu_ucp_tag_recv_info info = {0};
     if (!in->request)

@@ -31,6 +31,8 @@ muster_status mu_ucx_connect(mu_ucx *ucx, int peer, const void *address);
 bool mu_ucx_send(mu_ucx *ucx, int peer, const mu_envelope *envelope, const void *payload);
 bool mu_ucx_push(mu_ucx *ucx, mu_message *message);
 bool mu_ucx_pull(mu_ucx *ucx, mu_message *message);
+/* Whether any of those is yet to finish. */
+bool mu_ucx_is_busy(const mu_ucx *ucx);
 /* True if anything moved. */
 bool mu_ucx_progress(mu_ucx *ucx);
 /* A message that has been pushed or pulled in full, or NULL. */
