@@ -50,6 +50,7 @@ enum {
     X(cuThreadExchangeStreamCaptureMode, (int *mode))                                            \
     X(cuStreamCreateWithPriority, (mu_stream * *stream, unsigned flags, int priority))           \
     X(cuStreamDestroy_v2, (mu_stream * stream))                                                  \
+    X(cuStreamQuery, (mu_stream * stream))                                                       \
     X(cuStreamSynchronize, (mu_stream * stream))                                                 \
     X(cuStreamWaitEvent, (mu_stream * stream, mu_event * event, unsigned flags))                 \
     X(cuStreamWriteValue32_v2, (mu_stream * stream, void *word, uint32_t value, unsigned flags)) \

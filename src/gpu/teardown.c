@@ -27,6 +27,16 @@ static void await_exit(void *lane) {
     await_idle(lane, MU_NEVER);
 }
 
+/* Without a context NCCL would still interrupt, but on the way make one for device 0. */
+static void interrupt(mu_lane *lane) {
+    const mu_cuda *cuda = &lane->gpu->cuda;
+    bool pushed = false;
+    (void)mu_cuda_enter(cuda, &pushed);
+    mu_cuda_relax(cuda);
+    mu_comm_interrupt(&lane->comm, await_exit, lane);
+    mu_cuda_leave(cuda, pushed);
+}
+
 static void *rescue(void *arg) {
     mu_lane *lane = arg;
     mu_gpu *gpu = lane->gpu;
@@ -35,8 +45,7 @@ static void *rescue(void *arg) {
     /* A lane that is being set up may yet get a communicator, and stick in its handshake. */
     while (!await_idle(lane, mu_now() + patience)) {
         if (lane->comm.working) {
-            mu_cuda_relax(&gpu->cuda);
-            mu_comm_interrupt(&lane->comm, await_exit, lane);
+            interrupt(lane);
             break;
         }
     }
@@ -80,13 +89,27 @@ static void await_graphs(mu_lane *lane) {
     mu_ledger_unlock(lane->gpu->ledger);
 }
 
+/* Only a handshake can be left, if its peer has just gone. Finalizing would wait for it for good.
+ */
+static muster_status await_side_stream(mu_lane *lane, int64_t deadline) {
+    const mu_cuda *cuda = &lane->gpu->cuda;
+    int result = cuda->cuStreamQuery(lane->stream);
+    while (result == MU_CUDA_NOT_READY && mu_now() < deadline) {
+        mu_sleep_until(mu_now() + MU_MS);
+        result = cuda->cuStreamQuery(lane->stream);
+    }
+    return mu_cuda_check(cuda, "cuStreamQuery", result);
+}
+
 static void finish_gently(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     await_graphs(lane);
     lane->end = MU_LANE_FREEING;
     if (lane->kind == MU_LANE_COLLECTIVE)
         mu_registrations_clear(gpu, true);
-    if (mu_comm_finish(&lane->comm, mu_now() + FREEING_GRACE_NS / 2) != MUSTER_OK)
+    int64_t deadline = mu_now() + FREEING_GRACE_NS / 2;
+    if (await_side_stream(lane, deadline) != MUSTER_OK ||
+        mu_comm_finish(&lane->comm, deadline) != MUSTER_OK)
         mu_log(MUSTER_LOG_INFO, "rank %d aborts a communicator of group %s: %s", gpu->ledger->rank,
                gpu->ledger->label, muster_last_error());
 }

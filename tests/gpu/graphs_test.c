@@ -3,11 +3,11 @@
 
 #include <signal.h>
 
-enum { CAPTURE_MODE_GLOBAL };
+enum { GLOBAL, THREAD_LOCAL };
 
-static mu_stream *begin_capture(void) {
+static mu_stream *begin_capture(int mode) {
     mu_stream *stream = gpu_stream();
-    CU(cuStreamBeginCapture_v2, stream, CAPTURE_MODE_GLOBAL);
+    CU(cuStreamBeginCapture_v2, stream, mode);
     return stream;
 }
 
@@ -22,7 +22,7 @@ static mu_cuda_exec *end_capture(mu_stream *stream) {
 
 static mu_cuda_exec *capture_sum(muster_group *group, int32_t *number, int64_t timeout_ms) {
     gpu_check_sum(group);
-    mu_stream *stream = begin_capture();
+    mu_stream *stream = begin_capture(GLOBAL);
     job_sync();
     CHECK_OK(muster_all_reduce(group, number, number, 1, MUSTER_I32, MUSTER_SUM,
                                MUSTER_CALL(.stream = stream, .timeout_ms = timeout_ms)));
@@ -44,7 +44,7 @@ GPU_TEST(collectives_and_transfers_replay, 2) {
     muster_group *group = NULL;
     muster_work *work = NULL;
     CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &group));
-    mu_stream *stream = begin_capture();
+    mu_stream *stream = begin_capture((int)test_knob("TEST_CAPTURE_MODE", THREAD_LOCAL));
     CHECK_OK(muster_all_reduce(group, sum, sum, 1, MUSTER_I32, MUSTER_SUM,
                                MUSTER_CALL(.stream = stream, .work = &work)));
     CHECK_OK(muster_work_wait_stream(work, stream));
@@ -77,7 +77,7 @@ GPU_TEST_ONCE(watching_pending_work_does_not_spoil_a_capture, 2) {
         CHECK_OK(muster_recv(group, number, 1, MUSTER_I32, 0, MUSTER_CALL(.work = &work)));
         CHECK_OK(muster_work_wait_stream(work, gpu_stream()));
         mu_cuda_graph *graph = NULL;
-        mu_stream *stream = begin_capture();
+        mu_stream *stream = begin_capture(GLOBAL);
         CHECK_STATUS(muster_work_wait(work, 20), MUSTER_PENDING);
         test_sleep_ms(20);
         CU(cuStreamEndCapture, stream, &graph);

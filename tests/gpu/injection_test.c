@@ -164,7 +164,7 @@ static void play(int rank) {
 /* How often these are called depends on timing, and has no bound. */
 static bool is_part_of_polling(const char *call) {
     return strstr("cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuEventQuery "
-                  "cuThreadExchangeStreamCaptureMode ncclCommGetAsyncError",
+                  "cuStreamQuery cuThreadExchangeStreamCaptureMode ncclCommGetAsyncError",
                   call);
 }
 

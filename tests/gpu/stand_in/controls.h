@@ -43,7 +43,6 @@ typedef struct mu_cuda_exec mu_cuda_exec;
     X(cuMemcpyHtoD_v2, (void *to, const void *from, size_t bytes))                                \
     X(cuMemcpyDtoH_v2, (void *to, const void *from, size_t bytes))                                \
     X(cuStreamCreate, (mu_stream * *stream, unsigned flags))                                      \
-    X(cuStreamQuery, (mu_stream * stream))                                                        \
     X(cuStreamWaitValue32_v2, (mu_stream * stream, void *word, uint32_t value, unsigned flags))   \
     X(cuEventSynchronize, (mu_event * event))                                                     \
     X(cuStreamBeginCapture_v2, (mu_stream * stream, int mode))                                    \

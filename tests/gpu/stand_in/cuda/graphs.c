@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 enum { CAPTURE_INVALID = 2 };
+enum { MODE_GLOBAL, MODE_THREAD_LOCAL };
 
 struct mu_user_object {
     mu_list link;
@@ -17,6 +18,7 @@ struct mu_cuda_graph {
     uint64_t id;
     int references;
     int mode;
+    const void *thread; /* that began the capture */
     bool invalid;
     mu_stream *branches[MOST_BRANCHES];
     int branch_count;
@@ -40,8 +42,9 @@ int capture_check_safe(void) {
     int result = MU_CUDA_SUCCESS;
     MU_LIST_EACH(node, &captures) {
         mu_cuda_graph *graph = MU_CONTAINER(node, mu_cuda_graph, link);
-        if (graph->mode != MU_CUDA_CAPTURE_MODE_RELAXED &&
-            thread_mode != MU_CUDA_CAPTURE_MODE_RELAXED) {
+        bool binds = graph->mode == MODE_GLOBAL ||
+                     (graph->mode == MODE_THREAD_LOCAL && graph->thread == &thread_mode);
+        if (binds && thread_mode != MU_CUDA_CAPTURE_MODE_RELAXED) {
             graph->invalid = true;
             result = CAPTURE_UNSUPPORTED;
         }
@@ -95,6 +98,7 @@ int cuStreamBeginCapture_v2(mu_stream *stream, int mode) {
     graph->id = ++captures_begun;
     graph->references = 1;
     graph->mode = mode;
+    graph->thread = &thread_mode;
     mu_list_init(&graph->commands);
     mu_list_init(&graph->owned);
     mu_list_append(&captures, &graph->link);
