@@ -40,17 +40,21 @@ static void set_subject(mu_verdict *verdict, const mu_call *call) {
 
 /* ---- Operations that need a rank that has left ---- */
 
-static bool is_long_gone(int rank, const void *arg) {
-    const mu_health *health = arg;
-    return mu_health_is_gone(health, rank) &&
-           mu_now() - health->members.ranks[rank].gone_ns > TIME_FOR_LAST_WORDS;
+static bool is_gone_for(const mu_health *health, int rank, int64_t span) {
+    return mu_health_is_gone(health, rank) && mu_now() - health->members.ranks[rank].gone_ns > span;
 }
 
+static bool is_long_gone(int rank, const void *health) {
+    return is_gone_for(health, rank, TIME_FOR_LAST_WORDS);
+}
+
+/* A rank often closes because of a death that it saw in another group, so even one whose last words
+ * are all here is not blamed at once. */
 static bool has_nothing_more_to_say(mu_health *health, int rank) {
     const mu_card *cards = health->links.cards;
-    return is_long_gone(rank, health) ||
-           (mu_members_standing(health, rank) == MU_CLOSED && health->ledger->formed &&
-            cards[rank].machine == cards[health->ledger->rank].machine);
+    bool said_it_here = mu_members_standing(health, rank) == MU_CLOSED && health->ledger->formed &&
+                        cards[rank].machine == cards[health->ledger->rank].machine;
+    return is_gone_for(health, rank, said_it_here ? TIME_FOR_CAUSE : TIME_FOR_LAST_WORDS);
 }
 
 /* Of the ranks that have left for good: the one that finished the fewest collectives, or -1. */

@@ -51,6 +51,7 @@ RANKS_TEST(a_death_before_the_first_call_of_a_subgroup, 3) {
         job_raise(SIGKILL);
     }
     CHECK_ERROR(muster_barrier(pair ? pair : group, NULL), MUSTER_ERR_PEER_LOST, named(2), "died");
+    job_sync();
     muster_group_close(pair);
     muster_group_close(group);
 }

@@ -79,7 +79,8 @@ RANKS_TEST(a_frozen_rank_that_wakes_cannot_go_on, 3) {
 }
 
 RANKS_TEST(a_rank_that_never_calls_shrink_is_left_out, 3) {
-    muster_group *group = job_open(MUSTER_OPTIONS(.timeout_ms = 4000));
+    job_sync();
+    muster_group *group = job_open(MUSTER_OPTIONS(.timeout_ms = 6000));
     if (rank == 0) {
         while (muster_group_ready(group, 0) == MUSTER_OK)
             test_sleep_ms(5);
@@ -116,7 +117,8 @@ RANKS_TEST(replacements_join_after_rank_0_took_the_store_with_it, 5) {
 }
 
 RANKS_TEST(growing_with_nobody_to_join_ends_at_the_deadline, 2) {
-    muster_group *group = job_open(MUSTER_OPTIONS(.timeout_ms = 2000));
+    job_sync();
+    muster_group *group = job_open(MUSTER_OPTIONS(.timeout_ms = 4000));
     muster_group *grown = NULL;
     CHECK_STATUS(muster_group_grow(group, 3, &grown), MUSTER_ERR_TIMEOUT);
     CHECK(!grown);
