@@ -180,7 +180,7 @@ static bool deliver_inbox(mu_remote *remote) {
         mu_parcel *parcel = mu_parcel_at(remote->inbox.next);
         mu_list_remove(&parcel->link);
         more = deliver(remote, parcel);
-        mu_list_append(&remote->spare, &parcel->link);
+        mu_parcel_recycle(&remote->spare, parcel);
     }
     return moved;
 }
@@ -260,7 +260,7 @@ muster_status mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *m
     self->health = health;
     self->match = match;
     mu_list_init(&self->inbox);
-    mu_list_init(&self->spare);
+    mu_parcel_pool_init(&self->spare);
     for (int rank = 0; rank < ledger->size; rank++)
         mu_list_init(&self->peers[rank].early);
     self->watcher.wake_fd = mu_event_open();
@@ -348,7 +348,7 @@ void mu_remote_destroy(mu_remote *remote) {
         free(peer->obstacle);
     }
     mu_parcels_free(&remote->inbox);
-    mu_parcels_free(&remote->spare);
+    mu_parcel_pool_free(&remote->spare);
     mu_fd_close(&remote->watcher.wake_fd);
     free(remote);
 }

@@ -48,7 +48,7 @@ struct mu_remote {
     bool closing;
     bool halted;
     mu_list inbox; /* parcels whose turn has come */
-    mu_list spare;
+    mu_parcel_pool spare;
     mu_watcher watcher;
     char obstacle[MU_CAUSE_CAPACITY]; /* why UCX did not start */
     char fault[MU_CAUSE_CAPACITY];    /* fails the group at the next poll, where that is safe */

@@ -99,7 +99,6 @@ typedef int mu_ucs_log_handler(const char *file, unsigned line, const char *func
     X(mu_ucs_status, ucp_worker_arm, (void *))                                           \
     X(mu_ucs_status, ucp_ep_create, (void *, const mu_ucp_ep_params *, void **))         \
     X(void *, ucp_ep_close_nbx, (void *, const mu_ucp_request_param *))                  \
-    X(mu_ucs_status, ucp_tag_recv_request_test, (void *, mu_ucp_tag_recv_info *))        \
     X(void *, ucp_tag_send_nbx,                                                          \
       (void *, const void *, size_t, uint64_t, const mu_ucp_request_param *))            \
     X(void *, ucp_tag_recv_nbx,                                                          \

@@ -14,7 +14,7 @@ typedef struct mu_envelope {
 
 typedef struct mu_parcel {
     mu_list link;
-    size_t capacity;
+    int size_class;
     /* While UCX works on it. */
     struct mu_ucx_peer *peer;
     void *request;
@@ -33,8 +33,22 @@ static inline size_t mu_frame_payload_bytes(const mu_frame *frame) {
     return frame->type == MU_FRAME_EAGER ? frame->size : 0;
 }
 
-/* A copy, from the list `spare` if that has one; NULL when out of memory. */
-mu_parcel *mu_parcel_pack(mu_list *spare, const mu_envelope *envelope, const void *payload);
+enum { MU_PARCEL_CLASSES = 11 };
+
+/* Spare parcels, in sizes that double up to the largest payload. */
+typedef struct mu_parcel_pool {
+    mu_list spare[MU_PARCEL_CLASSES];
+} mu_parcel_pool;
+
+void mu_parcel_pool_init(mu_parcel_pool *pool);
+void mu_parcel_pool_free(mu_parcel_pool *pool);
+/* A copy; NULL when out of memory. */
+mu_parcel *mu_parcel_pack(mu_parcel_pool *pool, const mu_envelope *envelope, const void *payload);
+
+static inline void mu_parcel_recycle(mu_parcel_pool *pool, mu_parcel *parcel) {
+    mu_list_append(&pool->spare[parcel->size_class], &parcel->link);
+}
+
 void mu_parcels_free(mu_list *parcels);
 
 #endif

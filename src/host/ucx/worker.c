@@ -16,7 +16,9 @@ typedef struct mu_ucx_peer {
 
 /* A receive that stands ready for a frame from anybody. UCX keeps those that find none. */
 typedef struct slot {
-    void *request;
+    mu_ucx *ucx;
+    void *request; /* NULL while it is being opened */
+    bool filled;
     struct {
         mu_envelope envelope;
         char payload[MU_LARGEST_PAYLOAD];
@@ -34,9 +36,10 @@ struct mu_ucx {
     int event_fd;
     int rank;
     int size;
+    bool closing;
     mu_ucx_events events;
     mu_list busy; /* parcels that UCX has */
-    mu_list spare;
+    mu_parcel_pool spare;
     mu_list finished; /* messages */
     slot slots[SLOTS];
     mu_ucx_peer peers[];
@@ -47,16 +50,54 @@ static void report(mu_ucx_peer *peer, mu_ucs_status status) {
     ucx->events.broke(ucx->events.arg, (int)(peer - ucx->peers), mu_ucp.ucs_status_string(status));
 }
 
-static muster_status open_slot(mu_ucx *ucx, slot *in) {
-    mu_ucp_request_param param = {.op_attr_mask =
-                                      MU_UCP_OP_ALWAYS_A_REQUEST | MU_UCP_OP_MEMORY_TYPE,
+static void report_unknown(mu_ucx *ucx, mu_ucs_status status) {
+    ucx->events.broke(ucx->events.arg, MUSTER_ANY_RANK, mu_ucp.ucs_status_string(status));
+}
+
+static void on_slot_filled(void *request, mu_ucs_status status, const void *info, void *arg);
+
+/* A frame that UCX has kept fills the slot within this call. */
+static void open_slot(slot *in) {
+    mu_ucx *ucx = in->ucx;
+    mu_ucp_request_param param = {.op_attr_mask = MU_UCP_OP_CALLBACK | MU_UCP_OP_USER_DATA |
+                                                  MU_UCP_OP_ALWAYS_A_REQUEST |
+                                                  MU_UCP_OP_MEMORY_TYPE,
+                                  .cb.recv = on_slot_filled,
+                                  .user_data = in,
                                   .memory_type = MU_UCS_MEMORY_HOST};
-    void *request = mu_ucp.ucp_tag_recv_nbx(ucx->worker, &in->frame, sizeof in->frame, FRAME_TAG,
-                                            UINT64_MAX, &param);
-    if (mu_ucs_status_of(request) != MU_UCS_IN_PROGRESS)
-        return mu_ucp_check(mu_ucs_status_of(request), "receive");
-    in->request = request;
-    return MUSTER_OK;
+    while (!in->request) {
+        in->filled = false;
+        void *request = mu_ucp.ucp_tag_recv_nbx(ucx->worker, &in->frame, sizeof in->frame,
+                                                FRAME_TAG, UINT64_MAX, &param);
+        if (mu_ucs_status_of(request) != MU_UCS_IN_PROGRESS) {
+            report_unknown(ucx, mu_ucs_status_of(request));
+            return;
+        }
+        if (in->filled)
+            mu_ucp.ucp_request_free(request);
+        else
+            in->request = request;
+    }
+}
+
+/* The slot opens again at once, as UCX takes a whole segment to keep a frame that finds none. */
+static void on_slot_filled(void *request, mu_ucs_status status, const void *info, void *arg) {
+    slot *in = arg;
+    mu_ucx *ucx = in->ucx;
+    size_t length = status == MU_UCS_OK ? ((const mu_ucp_tag_recv_info *)info)->length : 0;
+    if (ucx->closing)
+        return;
+    if (status != MU_UCS_OK)
+        report_unknown(ucx, status);
+    else if (length >= sizeof(mu_envelope))
+        ucx->events.arrived(ucx->events.arg, &in->frame.envelope, in->frame.payload,
+                            length - sizeof(mu_envelope));
+    in->filled = true;
+    if (in->request) {
+        in->request = NULL;
+        mu_ucp.ucp_request_free(request);
+        open_slot(in);
+    }
 }
 
 static muster_status start_worker(mu_ucx *ucx) {
@@ -67,8 +108,10 @@ static muster_status start_worker(mu_ucx *ucx) {
     if (status == MU_UCS_OK)
         status = mu_ucp.ucp_worker_get_address(ucx->worker, &ucx->address, &ucx->address_length);
     MU_TRY(mu_ucp_check(status, "create a worker"));
-    for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++)
-        MU_TRY(open_slot(ucx, in));
+    for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++) {
+        in->ucx = ucx;
+        open_slot(in);
+    }
     return MUSTER_OK;
 }
 
@@ -81,7 +124,7 @@ muster_status mu_ucx_open(const mu_ledger *ledger, const mu_address *interface,
     self->size = ledger->size;
     self->events = events;
     mu_list_init(&self->busy);
-    mu_list_init(&self->spare);
+    mu_parcel_pool_init(&self->spare);
     mu_list_init(&self->finished);
     muster_status status = mu_ucx_context_open(&ledger->settings, interface, &self->context);
     if (status == MUSTER_OK)
@@ -123,7 +166,7 @@ muster_status mu_ucx_connect(mu_ucx *ucx, int peer, const void *address) {
 static void conclude(mu_parcel *parcel, mu_ucs_status status) {
     mu_ucx *ucx = parcel->peer->ucx;
     mu_list_remove(&parcel->link);
-    mu_list_append(&ucx->spare, &parcel->link);
+    mu_parcel_recycle(&ucx->spare, parcel);
     if (status != MU_UCS_OK)
         report(parcel->peer, status);
     else if (parcel->message)
@@ -203,30 +246,8 @@ bool mu_ucx_is_busy(const mu_ucx *ucx) {
     return !mu_list_empty(&ucx->busy) || !mu_list_empty(&ucx->finished);
 }
 
-static bool empty_slot(mu_ucx *ucx, slot *in) {
-    mu_ucp_tag_recv_info info = {0};
-    if (!in->request)
-        return false;
-    mu_ucs_status status = mu_ucp.ucp_tag_recv_request_test(in->request, &info);
-    if (status == MU_UCS_IN_PROGRESS)
-        return false;
-    mu_ucp.ucp_request_free(in->request);
-    in->request = NULL;
-    if (status != MU_UCS_OK)
-        ucx->events.broke(ucx->events.arg, MUSTER_ANY_RANK, mu_ucp.ucs_status_string(status));
-    else if (info.length >= sizeof(mu_envelope))
-        ucx->events.arrived(ucx->events.arg, &in->frame.envelope, in->frame.payload,
-                            info.length - sizeof(mu_envelope));
-    if (open_slot(ucx, in) != MUSTER_OK)
-        ucx->events.broke(ucx->events.arg, MUSTER_ANY_RANK, muster_last_error());
-    return true;
-}
-
 bool mu_ucx_progress(mu_ucx *ucx) {
-    bool moved = mu_ucp.ucp_worker_progress(ucx->worker) > 0;
-    for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++)
-        moved |= empty_slot(ucx, in);
-    return moved;
+    return mu_ucp.ucp_worker_progress(ucx->worker) > 0;
 }
 
 mu_message *mu_ucx_take_finished(mu_ucx *ucx) {
@@ -247,6 +268,7 @@ int mu_ucx_arm(mu_ucx *ucx) {
  * with their endpoint. */
 static void cut_off(mu_ucx *ucx) {
     mu_ucp_request_param force = {.op_attr_mask = MU_UCP_OP_FLAGS, .flags = MU_UCP_CLOSE_FORCE};
+    ucx->closing = true;
     MU_LIST_EACH(node, &ucx->busy) {
         if (mu_parcel_at(node)->receives)
             mu_ucp.ucp_request_cancel(ucx->worker, mu_parcel_at(node)->request);
@@ -263,7 +285,7 @@ static void cut_off(mu_ucx *ucx) {
             mu_ucp.ucp_request_free(request);
     }
     for (int pass = 0; pass < MOST_PASSES_TO_CLOSE; pass++) {
-        if (mu_ucp.ucp_worker_progress(ucx->worker) == 0 && mu_list_empty(&ucx->busy))
+        if (!mu_ucx_progress(ucx) && mu_list_empty(&ucx->busy))
             break;
     }
     MU_LIST_EACH(node, &ucx->busy) {
@@ -284,6 +306,6 @@ void mu_ucx_close(mu_ucx *ucx) {
     if (ucx->context)
         mu_ucp.ucp_cleanup(ucx->context);
     mu_parcels_free(&ucx->busy);
-    mu_parcels_free(&ucx->spare);
+    mu_parcel_pool_free(&ucx->spare);
     free(ucx);
 }
