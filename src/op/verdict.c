@@ -45,13 +45,14 @@ void mu_ledger_suspect(mu_ledger *ledger, muster_status status, const char *form
 }
 
 muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op) {
+    muster_status status = mu_ledger_failure(ledger); /* first, as it publishes the verdict */
     const mu_verdict *verdict = &ledger->verdict;
     char call[MU_SUBJECT_CAPACITY];
     mu_text text = MU_TEXT(call);
     if (op)
         mu_text_add_call(&text, &op->signature, op->sequence, op->peer);
     bool names_another_call = verdict->subject[0] && strcmp(verdict->subject, call) != 0;
-    return mu_error(mu_ledger_failure(ledger), "%s%sgroup %s: %s%s%s", call, op ? " on " : "",
-                    ledger->label, names_another_call ? verdict->subject : "",
-                    names_another_call ? ": " : "", verdict->text);
+    return mu_error(status, "%s%sgroup %s: %s%s%s", call, op ? " on " : "", ledger->label,
+                    names_another_call ? verdict->subject : "", names_another_call ? ": " : "",
+                    verdict->text);
 }
