@@ -21,6 +21,24 @@ static inline int64_t mu_now(void) {
     return mu_read_clock(CLOCK_MONOTONIC);
 }
 
+/* The clock for a hot path. Reading the real one takes a fifth of a small transfer's time, so the
+ * last reading stands for a microsecond or two, which the cycle counter tells at far less cost.
+ * Zero is a valid start. */
+typedef struct mu_rough_clock {
+    uint64_t cycles;
+    int64_t ns;
+} mu_rough_clock;
+
+static inline int64_t mu_rough_now(mu_rough_clock *clock) {
+#if defined(__x86_64__)
+    uint64_t cycles = __builtin_ia32_rdtsc();
+    if (cycles - clock->cycles < 4096)
+        return clock->ns;
+    clock->cycles = cycles;
+#endif
+    return clock->ns = mu_now();
+}
+
 /* A negative or huge span means "never". */
 static inline int64_t mu_ms_to_ns(int64_t ms) {
     return ms < 0 || ms >= MU_NEVER / MU_MS ? MU_NEVER : ms * MU_MS;

@@ -124,15 +124,11 @@ void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts) {
     count_pending(op, 1);
 }
 
-static int64_t read_clock(const mu_ledger *ledger) {
-    return ledger->fresh_ns ? ledger->fresh_ns : mu_now();
-}
-
 void mu_ledger_stamp(mu_op *op) {
     if (op->posted_ns)
         return;
     mu_record *record = record_of(op);
-    op->posted_ns = read_clock(op->ledger);
+    op->posted_ns = mu_rough_now(&op->ledger->clock);
     if (record)
         record->posted_ns = op->posted_ns;
 }
@@ -153,7 +149,7 @@ void mu_ledger_mark_submitted(mu_op *op) {
 
 static void record_end(mu_op *op, mu_op_state state) {
     mu_record *record = record_of(op);
-    int64_t now = read_clock(op->ledger);
+    int64_t now = mu_rough_now(&op->ledger->clock);
     if (!op->posted_ns)
         op->posted_ns = now;
     if (record) {

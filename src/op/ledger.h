@@ -6,6 +6,7 @@
 #ifndef MU_OP_LEDGER_H
 #define MU_OP_LEDGER_H
 
+#include "base/clock.h"
 #include "base/lock.h"
 #include "base/settings.h"
 #include "base/thread.h"
@@ -55,7 +56,7 @@ struct mu_ledger {
     int size;
     int64_t timeout_ns;
     _Atomic int64_t no_yield_until_ns;
-    int64_t fresh_ns; /* 0, or a reading of the clock too recent to be worth another */
+    mu_rough_clock clock;
     mu_list pending;  /* in posting order; without parents */
     mu_list spare;
     uint64_t collectives_posted;

@@ -5,7 +5,7 @@
 
 #include <sched.h>
 
-enum { POLLS_PER_BURST = 32, SMALL_COUNT = 256 };
+enum { POLLS_PER_BURST = 32 };
 #define LONGEST_SPIN (20 * MU_US)
 #define SPIN_WITHOUT_YIELD (5 * MU_US)
 #define SLEEP_AFTER (500 * MU_US)
@@ -174,9 +174,7 @@ muster_status mu_progress_finish_call(mu_op *op) {
     note_caller(ledger);
     if (!mu_op_is_over(op)) {
         mu_ledger_stamp(op);
-        ledger->fresh_ns = op->signature.count <= SMALL_COUNT ? op->posted_ns : 0;
         poll_burst(ledger, wanted);
-        ledger->fresh_ns = 0;
     }
     if (MU_LIKELY(mu_op_get_state(op) == MU_DONE)) {
         mu_ledger_unlock(ledger);

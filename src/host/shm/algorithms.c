@@ -5,7 +5,7 @@
 #include "host/shm/board.h"
 
 /* What a rank puts in one step: large enough to hide the wait, small enough to stay in cache. */
-#define STEP_BYTES (128 * MU_KIB)
+#define STEP_BYTES (256 * MU_KIB)
 #define SMALLEST_CHUNK (2 * MU_KIB)
 /* Up to this many bytes read by each rank, one wait beats the two of slicing. */
 #define UNSLICED_READ_BYTES (16 * MU_KIB)
