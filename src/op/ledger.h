@@ -57,7 +57,7 @@ struct mu_ledger {
     int64_t timeout_ns;
     _Atomic int64_t no_yield_until_ns;
     mu_rough_clock clock;
-    mu_list pending;  /* in posting order; without parents */
+    mu_list pending; /* in posting order; without parents */
     mu_list spare;
     uint64_t collectives_posted;
     uint64_t transfers_posted;
