@@ -11,8 +11,12 @@
 #include "base/clock.h"
 #include "gpu/calls.h"
 #include "gpu/gpu.h"
+#include "gpu/order.h"
 
 #define MU_ROUTE_COUNT 1024
+/* On one lane. It is well below the length of CUDA's launch queue, which blocks a caller when it is
+ * full; and after an abort each queued kernel takes some milliseconds to give up. */
+#define MU_MOST_IN_FLIGHT 128
 /* How often NCCL is asked about running work, and graph replays are looked at. */
 #define MU_WATCH_NS (10 * MU_MS)
 
@@ -31,10 +35,12 @@ struct mu_task {
     struct {
         mu_graph *graph; /* NULL unless it is captured */
         uint64_t route;
-        bool handed_over; /* `ready` is recorded, and the lane's thread is to submit it */
-        bool direct;      /* on the caller's stream */
-        int64_t since_ns; /* when it, or its replay, was first seen to be unfinished */
-        mu_gpu *child;    /* these three are a split's */
+        mu_turn turn;
+        int place_in_launch; /* above 0: it follows another transfer of its batch */
+        bool handed_over;    /* `ready` is recorded, and the lane's thread is to submit it */
+        bool direct;         /* on the caller's stream */
+        int64_t since_ns;    /* when it, or its replay, was first seen to be unfinished */
+        mu_gpu *child;       /* these three are a split's */
         int color;
         int key;
     } use;
@@ -83,6 +89,7 @@ struct mu_lane {
     mu_bell bell;
     mu_thread thread;
     mu_thread rescuer;
+    bool defers_exit; /* from when the group stops; without it, nothing is freed */
     enum { MU_LANE_RUNNING, MU_LANE_FREEING, MU_LANE_ENDED } _Atomic end;
 };
 
@@ -92,6 +99,7 @@ struct mu_gpu {
     mu_gpu_config config;
     _Atomic bool stopping; /* the group has failed or is closing */
     _Atomic bool polling;
+    mu_turn forming;
     _Atomic bool has_captured;
     mu_list lanes; /* only grows */
     _Atomic(mu_lane *) collective_lane;
@@ -116,8 +124,11 @@ struct mu_gpu {
     int id_count;
 };
 
-/* ---- gpu.c: each does its work once, from whichever thread needs it first ---- */
+/* ---- gpu.c ---- */
 
+/* With the lock: sets `stopping`, and has the lanes end. */
+void mu_gpu_stop_lanes(mu_gpu *gpu);
+/* Each does its work once, on whichever thread needs it first. */
 muster_status mu_gpu_need_context(mu_gpu *gpu);
 muster_status mu_gpu_need_nccl(mu_gpu *gpu);
 
@@ -137,6 +148,8 @@ void mu_split_deliver(mu_task *task, mu_nccl_comm *comm);
 muster_status mu_lane_get(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane);
 /* With the lock, which it drops meanwhile, and only on the lane's threads. */
 void mu_lane_sleep(mu_lane *lane, int64_t deadline);
+/* With the lock: whether a task may be queued behind those in flight. */
+bool mu_lane_has_room(const mu_lane *lane);
 /* With the lock: clears `busy`. */
 void mu_lane_leave(mu_lane *lane);
 /* Without the lock: this thread's last error ends the lane and, shortly, the group. */
@@ -153,8 +166,8 @@ static inline bool mu_lane_uses_nccl(const mu_lane *lane) {
 
 /* With the lock, once the group has failed: frees whoever is stuck inside the lane. */
 void mu_lane_start_rescue(mu_lane *lane);
-/* The last act of the lane's thread, without the lock. */
-void mu_lane_tear_down(mu_lane *lane);
+/* The last act of the lane's thread, without the lock. False if the process's exit cut it short. */
+bool mu_lane_tear_down(mu_lane *lane);
 
 /* ---- task.c ---- */
 
@@ -166,6 +179,7 @@ muster_status mu_task_mark_ready(mu_task *task);
  * send for a receive from oneself, else NULL. */
 void mu_task_submit(mu_task *task, mu_task *partner);
 /* The rest are called with the lock. */
+void mu_task_hand_over(mu_task *task);
 void mu_task_drop(mu_task *task);
 void mu_task_finish(mu_task *task);
 void mu_tasks_drop_all(mu_list *tasks);

@@ -187,10 +187,14 @@ typedef struct submission {
     char *staging;
 } submission;
 
+static mu_op *next_in_launch(const mu_op *op, const mu_op *entry) {
+    return op->first_child ? entry->next_sibling : entry->device.follower;
+}
+
 static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
     const submission *s = arg;
     size_t staged = 0;
-    MU_EACH_ENTRY(entry, s->op) {
+    for (mu_op *entry = mu_first_entry(s->op); entry; entry = next_in_launch(s->op, entry)) {
         size_t bytes = staged_bytes(entry);
         call c = {.nccl = s->launch->comm->nccl,
                   .comm = comm,

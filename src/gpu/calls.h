@@ -33,7 +33,7 @@ bool mu_calls_need_fp8(const mu_signature *signature);
 /* Equal for collectives that use the same connections; never 0. */
 uint64_t mu_calls_route(mu_op *op);
 
-/* Puts one operation, or a coalesced list, on the stream. */
+/* Puts a coalesced list, or one operation and its followers, on the stream. */
 muster_status mu_calls_launch(const mu_launch *launch, mu_op *op);
 /* An empty transfer, which connects a pair. */
 muster_status mu_calls_handshake(const mu_launch *launch, int role);

@@ -92,7 +92,7 @@ static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int k
     task->use.child = child;
     task->use.color = child ? color : MU_NCCL_NO_COLOR;
     task->use.key = key;
-    task->use.handed_over = true;
+    task->use.turn.number = mu_order_next();
     if (child)
         mu_ledger_retain(child->ledger);
     mu_ledger_lock(parent->ledger);
@@ -102,7 +102,7 @@ static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int k
             child->split = MU_SPLIT_PENDING;
         parent->splits_pending++;
         mu_list_append(&lane->queue, &task->link);
-        mu_bell_ring_fenced(&lane->bell);
+        mu_task_hand_over(task);
     } else {
         mu_task_drop(task);
     }
@@ -287,5 +287,8 @@ muster_status mu_gpu_form(mu_gpu *gpu) {
     mu_ledger_unlock(ledger);
     mu_health_subscribe(gpu->health, MU_TOPIC_GPU, on_message, gpu);
     mu_progress_until(ledger, is_ready_or_stopping, lane, MU_NEVER);
+    mu_ledger_lock(ledger);
+    mu_order_settle(&gpu->forming);
+    mu_ledger_unlock(ledger);
     return mu_ledger_failure(ledger) == MUSTER_OK ? MUSTER_OK : mu_ledger_report(ledger, NULL);
 }

@@ -2,17 +2,30 @@
 #include "gpu/backend.h"
 
 #include "base/log.h"
+#include "gpu/exit.h"
 
 #include <stdlib.h>
 
+static void stop_lane(mu_lane *lane) {
+    lane->defers_exit = mu_exit_defer();
+    MU_LIST_EACH(node, &lane->queue)
+        mu_order_settle(&MU_CONTAINER(node, mu_task, link)->use.turn);
+    mu_bell_ring_fenced(&lane->bell);
+}
+
+void mu_gpu_stop_lanes(mu_gpu *gpu) {
+    if (atomic_exchange(&gpu->stopping, true))
+        return;
+    mu_order_settle(&gpu->forming);
+    MU_LIST_EACH(node, &gpu->lanes)
+        stop_lane(MU_CONTAINER(node, mu_lane, link));
+}
+
 static void on_failure(void *self) {
     mu_gpu *gpu = self;
-    gpu->stopping = true;
-    MU_LIST_EACH(node, &gpu->lanes) {
-        mu_lane *lane = MU_CONTAINER(node, mu_lane, link);
-        mu_lane_start_rescue(lane);
-        mu_bell_ring_fenced(&lane->bell);
-    }
+    mu_gpu_stop_lanes(gpu);
+    MU_LIST_EACH(node, &gpu->lanes)
+        mu_lane_start_rescue(MU_CONTAINER(node, mu_lane, link));
 }
 
 muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_config *config,
@@ -26,6 +39,8 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
     made->pair_lanes = (_Atomic(mu_lane *) *)(made + 1);
     mu_list_init(&made->lanes);
     mu_list_init(&made->registrations);
+    made->forming.number = ledger->size > 1 ? mu_order_next() : 0;
+    mu_order_owe(&made->forming);
     ledger->device = (mu_engine){.self = made, .poll = mu_gpu_poll, .fail = on_failure};
     *gpu = made;
     return MUSTER_OK;

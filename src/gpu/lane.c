@@ -1,13 +1,27 @@
 /* Making lanes, and the thread of each: it does whatever may have to wait for a peer. */
 #include "gpu/backend.h"
 
+#include "gpu/exit.h"
+
 #include <stdlib.h>
+
+/* No bell rings when another lane's turn is settled. */
+#define HELD_BACK_NAP_NS MU_MS
 
 void mu_lane_sleep(mu_lane *lane, int64_t deadline) {
     uint32_t ticket = mu_bell_arm(&lane->bell);
     mu_ledger_unlock(lane->gpu->ledger);
     mu_bell_sleep(&lane->bell, ticket, deadline);
     mu_ledger_lock(lane->gpu->ledger);
+}
+
+static bool is_overtaking(const mu_lane *lane) {
+    return !mu_list_empty(&lane->flying) &&
+           mu_order_overtakes(MU_CONTAINER(lane->flying.previous, mu_task, link)->use.turn.number);
+}
+
+bool mu_lane_has_room(const mu_lane *lane) {
+    return lane->flying_count < MU_MOST_IN_FLIGHT && !is_overtaking(lane);
 }
 
 void mu_lane_leave(mu_lane *lane) {
@@ -85,6 +99,8 @@ static void serve(mu_lane *lane) {
         if (has_graphs && mu_now() >= next_watch) {
             mu_graphs_watch(lane);
             next_watch = mu_now() + MU_WATCH_NS;
+        } else if (task && !mu_lane_has_room(lane)) {
+            mu_lane_sleep(lane, mu_now() + HELD_BACK_NAP_NS);
         } else if (task) {
             lane->busy = true;
             mu_ledger_unlock(ledger);
@@ -103,7 +119,9 @@ static muster_status enter_and_set_up(mu_lane *lane, bool *pushed) {
     MU_TRY(mu_gpu_need_context(gpu));
     MU_TRY(mu_cuda_enter(&gpu->cuda, pushed));
     mu_cuda_relax(&gpu->cuda);
-    return mu_lane_set_up(lane);
+    muster_status status = mu_lane_set_up(lane);
+    mu_exit_watch();
+    return status;
 }
 
 static void *run_lane(void *arg) {
@@ -129,10 +147,14 @@ static void *run_lane(void *arg) {
     serve(lane);
     mu_ledger_unlock(ledger);
 
-    mu_lane_tear_down(lane);
-    mu_cuda_leave(&gpu->cuda, pushed);
+    bool defers_exit = lane->defers_exit;
+    bool freed = defers_exit && mu_lane_tear_down(lane);
+    mu_cuda_leave(&gpu->cuda, pushed && freed);
     lane->end = MU_LANE_ENDED;
-    mu_ledger_release(ledger);
+    if (freed)
+        mu_ledger_release(ledger);
+    if (defers_exit)
+        mu_exit_allow();
     return NULL;
 }
 

@@ -11,6 +11,8 @@ static bool land(mu_task *task) {
         return false;
     mu_list_remove(&task->link);
     task->lane->flying_count--;
+    if (!mu_list_empty(&task->lane->queue))
+        mu_bell_ring_fenced(&task->lane->bell);
     mu_task_finish(task);
     mu_task_drop(task);
     return true;

@@ -3,8 +3,6 @@
 
 #include "op/progress.h"
 
-/* Well below the length of CUDA's and NCCL's launch queues, which block their caller when full. */
-#define MOST_IN_FLIGHT 128
 #define FP8_COMPUTE_MAJOR 9
 
 /* Each transfer of a batch is a task, on its own lane. Any other call is one task. */
@@ -119,10 +117,27 @@ void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op) {
     mu_ledger_unlock(gpu->ledger);
 }
 
+/* A batch makes one launch on each lane. A second would wait in a hardware queue, ahead of the
+ * transfers on other lanes that the peer needs first. */
+static void join_launch(mu_task *task) {
+    mu_list *queue = &task->lane->queue;
+    mu_task *last = mu_list_empty(queue) ? NULL : MU_CONTAINER(queue->previous, mu_task, link);
+    if (last && last->use.turn.number == task->use.turn.number &&
+        last->use.place_in_launch + 1 < MU_MOST_IN_FLIGHT) {
+        last->op->device.follower = task->op;
+        task->use.place_in_launch = last->use.place_in_launch + 1;
+    }
+}
+
 void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
+    uint64_t turn = mu_order_next();
     EACH_UNIT(unit, op) {
         mu_task *task = unit->device.task;
         task->references++;
+        if (mu_lane_uses_nccl(task->lane)) {
+            task->use.turn.number = turn;
+            join_launch(task);
+        }
         mu_list_append(&task->lane->queue, &task->link);
         if (task->lane == gpu->self_lane)
             task->lane->unmatched_sends += direction(unit);
@@ -134,30 +149,34 @@ static bool is_connected(const mu_task *task) {
     return !routes || routes[task->use.route / 2 % MU_ROUTE_COUNT] == task->use.route;
 }
 
-/* Whether submitting on this thread would wait for no peer. A full launch queue waits for the GPU,
- * which only a call without a handle may do. */
-static bool may_submit_here(const mu_task *task, bool has_handle) {
+/* Whether submitting on this thread would wait for no peer. */
+static bool may_submit_here(const mu_task *task) {
     const mu_lane *lane = task->lane;
     return !lane->gpu->stopping && lane->state == MU_LANE_READY && !lane->busy &&
            lane->queue.next == &task->link && lane->kind != MU_LANE_SELF && is_connected(task) &&
-           (!has_handle || lane->flying_count < MOST_IN_FLIGHT) &&
+           mu_lane_has_room(lane) &&
            !(mu_lane_uses_nccl(lane) && mu_nccl_needs_own_thread(&lane->gpu->nccl));
 }
 
-static bool claim_lane(mu_task *task, bool has_handle) {
-    mu_ledger *ledger = task->lane->gpu->ledger;
-    mu_ledger_lock(ledger);
-    bool claimed = may_submit_here(task, has_handle);
+static bool claim_lane(mu_task *task) {
+    mu_gpu *gpu = task->lane->gpu;
+    mu_ledger_lock(gpu->ledger);
+    if (task->lane->flying_count >= MU_MOST_IN_FLIGHT) {
+        /* Most of them may be over, with nobody having looked. */
+        mu_ledger_unlock(gpu->ledger);
+        mu_gpu_poll(gpu);
+        mu_ledger_lock(gpu->ledger);
+    }
+    bool claimed = may_submit_here(task);
     task->lane->busy |= claimed;
-    mu_ledger_unlock(ledger);
+    mu_ledger_unlock(gpu->ledger);
     return claimed;
 }
 
 static void hand_over(mu_task *task) {
     mu_ledger *ledger = task->lane->gpu->ledger;
     mu_ledger_lock(ledger);
-    task->use.handed_over = true;
-    mu_bell_ring_fenced(&task->lane->bell);
+    mu_task_hand_over(task);
     mu_ledger_unlock(ledger);
 }
 
@@ -165,13 +184,13 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
     /* The transfers of a batch must not wait for each other on one stream. And NCCL's own thread
      * would take the per-thread stream to mean its own. */
     bool direct = !call->has_handle && call == task->op && call->stream != MU_STREAM_PER_THREAD;
-    if (direct && claim_lane(task, false)) {
+    if (direct && claim_lane(task)) {
         task->use.direct = true;
         mu_task_submit(task, NULL);
         return MUSTER_OK;
     }
     MU_TRY(mu_task_mark_ready(task));
-    if (claim_lane(task, call->has_handle))
+    if (claim_lane(task))
         mu_task_submit(task, NULL);
     else
         hand_over(task);
@@ -186,18 +205,33 @@ static muster_status await_submission(mu_op *unit) {
     return mu_progress_await(entry, MU_SUBMITTED, MU_NEVER);
 }
 
+static bool may_be_waited_for(const void *arg) {
+    const mu_task *task = arg;
+    return !mu_order_overtakes(task->use.turn.number) || task->use.graph || mu_op_is_over(task->op);
+}
+
+/* Returns once the caller may queue work behind the task; see order.h. */
+static muster_status await_place(const mu_task *task) {
+    MU_TRY(await_submission(task->op));
+    if (MU_LIKELY(may_be_waited_for(task)))
+        return MUSTER_OK;
+    mu_progress_until(task->op->ledger, may_be_waited_for, task, MU_NEVER);
+    return await_submission(task->op); /* it may have failed meanwhile */
+}
+
 static muster_status launch(mu_gpu *gpu, mu_op *op) {
     bool captured = false;
     EACH_UNIT(unit, op) {
         captured = unit->device.task->use.graph != NULL;
-        MU_TRY(start_task(unit->device.task, op));
+        if (unit->device.task->use.place_in_launch == 0)
+            MU_TRY(start_task(unit->device.task, op));
     }
     /* A capture may end as soon as the call returns, so even with a handle it waits. */
     if (op->has_handle && (!captured || lacks_own_half(gpu, op, true)))
         return MUSTER_OK;
     EACH_UNIT(unit, op) {
         const mu_task *task = unit->device.task;
-        MU_TRY(await_submission(unit));
+        MU_TRY(await_place(task));
         if (!op->has_handle && !task->use.direct)
             MU_TRY(MU_CUDA(&gpu->cuda, cuStreamWaitEvent, op->stream, task->done, 0));
     }
@@ -232,24 +266,29 @@ static muster_status wait_for_event(const mu_cuda *cuda, const mu_task *task, mu
     return MU_CUDA(cuda, cuStreamWaitEvent, stream, task->done, 0);
 }
 
+static muster_status wait_for_task(mu_gpu *gpu, const mu_task *task, mu_stream *stream) {
+    bool pushed = false;
+    MU_TRY(await_place(task));
+    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
+    if (status == MUSTER_OK)
+        status = wait_for_event(&gpu->cuda, task, stream);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    return status == MUSTER_OK ? status : fail_unless_failed(gpu, task->op, status);
+}
+
 static muster_status wait_for_unit(mu_gpu *gpu, mu_op *unit, mu_stream *stream) {
-    MU_TRY(await_submission(unit));
     mu_ledger_lock(gpu->ledger);
     mu_task *task = unit->device.task;
     if (task)
         task->references++;
     mu_ledger_unlock(gpu->ledger);
     if (!task)
-        return MUSTER_OK;
-    bool pushed = false;
-    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
-    if (status == MUSTER_OK)
-        status = wait_for_event(&gpu->cuda, task, stream);
-    mu_cuda_leave(&gpu->cuda, pushed);
+        return await_submission(unit);
+    muster_status status = wait_for_task(gpu, task, stream);
     mu_ledger_lock(gpu->ledger);
     mu_task_drop(task);
     mu_ledger_unlock(gpu->ledger);
-    return status == MUSTER_OK ? status : fail_unless_failed(gpu, unit, status);
+    return status;
 }
 
 muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {

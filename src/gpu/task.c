@@ -30,9 +30,22 @@ muster_status mu_task_take(mu_lane *lane, mu_op *op, mu_task **task) {
     return *task ? MUSTER_OK : mu_out_of_memory();
 }
 
+void mu_task_hand_over(mu_task *task) {
+    task->use.handed_over = true;
+    if (!task->lane->gpu->stopping)
+        mu_order_owe(&task->use.turn);
+    mu_bell_ring_fenced(&task->lane->bell);
+}
+
+static mu_task *follower_of(const mu_task *task) {
+    const mu_op *follower = task->op->device.follower;
+    return follower ? follower->device.task : NULL;
+}
+
 void mu_task_drop(mu_task *task) {
     if (--task->references > 0)
         return;
+    mu_order_settle(&task->use.turn);
     if (task->op) {
         task->op->device.task = NULL;
         mu_ledger_drop_op(task->op);
@@ -94,13 +107,16 @@ static muster_status put_on_stream(mu_task *task, mu_task *partner) {
     MU_TRY(partner ? copy_to_self(task, partner, stream) : launch(task, stream));
     if (partner)
         MU_TRY(record(cuda, &partner->done, stream));
-    return record(cuda, &task->done, stream);
+    for (mu_task *launched = task; launched; launched = follower_of(launched))
+        MU_TRY(record(cuda, &launched->done, stream));
+    return MUSTER_OK;
 }
 
 /* A captured task runs only when its graph does, so being captured is all there is to wait for. */
 static void leave_queue(mu_task *task) {
     mu_lane *lane = task->lane;
     mu_list_remove(&task->link);
+    mu_order_settle(&task->use.turn);
     MU_EACH_ENTRY(entry, task->op)
         mu_ledger_mark_submitted(entry);
     if (lane->routes)
@@ -123,8 +139,8 @@ void mu_task_submit(mu_task *task, mu_task *partner) {
     mu_ledger_lock(ledger);
     if (status == MUSTER_OK && partner)
         leave_queue(partner);
-    if (status == MUSTER_OK)
-        leave_queue(task);
+    for (mu_task *next = task; next && status == MUSTER_OK; next = follower_of(next))
+        leave_queue(next);
     if (task->use.handed_over)
         mu_ledger_wake(ledger);
     mu_lane_leave(lane);

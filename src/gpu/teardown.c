@@ -3,6 +3,7 @@
 #include "gpu/backend.h"
 
 #include "base/log.h"
+#include "gpu/exit.h"
 
 /* How long a thread inside NCCL gets to come out unasked. One that polls does so at once. */
 #define BLOCKING_PATIENCE_NS (20 * MU_MS)
@@ -54,7 +55,7 @@ static void *rescue(void *arg) {
 
 void mu_lane_start_rescue(mu_lane *lane) {
     /* Without a rescuer the lane stays stuck, which close reports. */
-    if (lane->busy && lane->gpu->has_nccl)
+    if (lane->busy && lane->defers_exit && lane->gpu->has_nccl)
         (void)mu_thread_start(&lane->rescuer, "muster-rescue", rescue, lane);
 }
 
@@ -77,16 +78,23 @@ static void cancel_splits(mu_lane *lane) {
     mu_ledger_unlock(ledger);
 }
 
-static void await_graphs(mu_lane *lane) {
+static bool has_graphs(const mu_lane *lane) {
+    return !mu_list_empty(&lane->graphs) || lane->admitting > 0;
+}
+
+/* Programs often leave their graphs to the end of the process, so that ends the wait. */
+static bool await_graphs(mu_lane *lane) {
     mu_ledger_lock(lane->gpu->ledger);
     mu_tasks_drop_all(&lane->queue);
     mu_tasks_drop_all(&lane->flying);
     mu_graphs_watch(lane);
-    while (!mu_list_empty(&lane->graphs) || lane->admitting > 0) {
+    while (has_graphs(lane) && !mu_exit_has_begun()) {
         mu_lane_sleep(lane, mu_now() + MU_WATCH_NS);
         mu_graphs_watch(lane);
     }
+    bool gone = !has_graphs(lane);
     mu_ledger_unlock(lane->gpu->ledger);
+    return gone;
 }
 
 /* Only a handshake can be left, if its peer has just gone. Finalizing would wait for it for good.
@@ -103,7 +111,6 @@ static muster_status await_side_stream(mu_lane *lane, int64_t deadline) {
 
 static void finish_gently(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
-    await_graphs(lane);
     lane->end = MU_LANE_FREEING;
     if (lane->kind == MU_LANE_COLLECTIVE)
         mu_registrations_clear(gpu, true);
@@ -136,7 +143,7 @@ static void claim_inheritance(mu_lane *lane) {
         lane->comm.offspring = inherited;
 }
 
-void mu_lane_tear_down(mu_lane *lane) {
+bool mu_lane_tear_down(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     await_exit(lane);
     cancel_splits(lane);
@@ -147,11 +154,16 @@ void mu_lane_tear_down(mu_lane *lane) {
     mu_thread_join(&lane->rescuer);
     if (lane->kind == MU_LANE_COLLECTIVE)
         claim_inheritance(lane);
-    if (!failed && lane->state == MU_LANE_READY)
+    if (!failed && lane->state == MU_LANE_READY) {
+        if (!await_graphs(lane))
+            return false;
         finish_gently(lane);
+    }
     mu_comm_abort(&lane->comm);
-    await_graphs(lane);
+    if (!await_graphs(lane))
+        return false;
     free_resources(lane);
+    return true;
 }
 
 static bool is_held_by_graph(mu_lane *lane) {
@@ -197,16 +209,13 @@ void mu_gpu_stop(mu_gpu *gpu, int64_t deadline) {
     if (mu_ledger_failure(gpu->ledger) != MUSTER_OK)
         mu_health_await_informed(gpu->health);
     mu_ledger_lock(gpu->ledger);
-    gpu->stopping = true;
-    MU_LIST_EACH(node, &gpu->lanes)
-        mu_bell_ring_fenced(&MU_CONTAINER(node, mu_lane, link)->bell);
+    mu_gpu_stop_lanes(gpu);
     mu_ledger_unlock(gpu->ledger);
 }
 
 muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline) {
     mu_gpu_stop(gpu, deadline);
-    /* Leaving threads inside CUDA while the program exits is a risk, so they get a fair chance even
-     * if the flush has used up the deadline. */
+    /* The lanes get a fair chance even if the flush has used up the deadline. */
     int64_t started = mu_now();
     deadline = MU_MIN(MU_MAX(deadline, started + LEAST_GRACE_NS), started + ABORT_GRACE_NS);
     muster_status status = MUSTER_OK;

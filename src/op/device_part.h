@@ -6,6 +6,8 @@ typedef struct mu_device_part {
     /* NULL again once the task is back in its pool. A coalesced list has one, in the parent; a
      * batch has one in each child. */
     struct mu_task *task;
+    /* Until it is launched: the batch's next transfer on this lane, which shares the launch. */
+    struct muster_work *follower;
 } mu_device_part;
 
 #endif

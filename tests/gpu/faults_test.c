@@ -103,7 +103,7 @@ static void *abort_soon(void *group) {
     return NULL;
 }
 
-/* On a real GPU the launch queue fills, and the caller sticks inside NCCL. */
+/* The lane fills, and the caller waits for room. */
 GPU_TEST(an_abort_releases_a_caller_that_keeps_launching, 2) {
     muster_group *group = gpu_open();
     int32_t *number = gpu_number(1);

@@ -1,9 +1,12 @@
 #include "harness.h"
 
 #include <dlfcn.h>
+#include <execinfo.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 driver_calls driver;
 stand_in_controls *controls;
@@ -38,7 +41,17 @@ static void share_gpu(int rank) {
     setenv("NCCL_RAS_ENABLE", "0", 1);
 }
 
+/* GPU machines seldom keep core files. */
+static void print_crash(int number) {
+    void *frames[32];
+    backtrace_symbols_fd(frames, backtrace(frames, MU_LENGTH(frames)), STDERR_FILENO);
+    raise(number);
+}
+
 void gpu_start(int rank) {
+    if (gpu_is_real())
+        sigaction(SIGSEGV, &(struct sigaction){.sa_handler = print_crash, .sa_flags = SA_RESETHAND},
+                  NULL);
     /* muster asks for the libraries by name, and so gets the ones that are loaded here. */
     void *library = open_library(gpu_is_real() ? "libcuda.so.1" : STAND_INS "/libcuda.so.1");
     if (!gpu_is_real()) {
@@ -70,6 +83,11 @@ void gpu_run(int size, void (*body)(int rank)) {
     setenv("MUSTER_TIMEOUT_MS", "60000", 0);
     rank_body = body;
     job_run(size, be_rank);
+}
+
+void gpu_run_in_one_queue(int size, void (*body)(int rank)) {
+    setenv(gpu_is_real() ? "CUDA_DEVICE_MAX_CONNECTIONS" : "STAND_IN_QUEUES", "1", 1);
+    gpu_run(size, body);
 }
 
 void gpu_set_flavour(const char *version, const char *mode) {

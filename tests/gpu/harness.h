@@ -34,6 +34,8 @@ bool gpu_is_real(void);
 /* job_run, with gpu_start on each rank. */
 void gpu_run(int size, void (*body)(int rank));
 void gpu_run_each_flavour(int size, void (*body)(int rank));
+/* gpu_run, with all streams in one hardware queue, where every false dependency shows. */
+void gpu_run_in_one_queue(int size, void (*body)(int rank));
 /* Chooses the stand-in's version of NCCL, and MUSTER_NCCL_MODE. */
 void gpu_set_flavour(const char *version, const char *mode);
 /* Loads the driver, and makes this rank's device current. */

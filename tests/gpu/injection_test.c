@@ -217,6 +217,28 @@ GPU_TEST_ONCE(abort_and_close_return_though_nccls_abort_sticks, 2) {
         test_sleep_ms(1);
 }
 
+static void *unstick_soon(void *unused) {
+    test_sleep_ms(50);
+    controls->abort_sticks = false;
+    return unused;
+}
+
+static void exit_slowly(void) {
+    test_sleep_ms(200);
+}
+
+GPU_TEST_ONCE(exit_waits_for_an_abort_that_is_under_way, 2) {
+    static muster_group *never_closed;
+    pthread_t thread;
+    CHECK(!atexit(exit_slowly));
+    never_closed = gpu_open();
+    gpu_check_sum(never_closed);
+    controls->abort_sticks = true;
+    job_sync();
+    muster_group_abort(never_closed, "leaving");
+    CHECK(!pthread_create(&thread, NULL, unstick_soon, NULL) && !pthread_detach(thread));
+}
+
 GPU_TEST_ONCE(an_asynchronous_error_reaches_every_rank, 2) {
     muster_group *group = gpu_open();
     int32_t *number = gpu_number(0);

@@ -33,3 +33,7 @@ GPU_TEST(sequence_on_2_ranks, 2) {
 GPU_TEST_ONCE(sequence_on_4_ranks, 4) {
     take_steps(150);
 }
+
+GPU_TEST_WITH(gpu_run_in_one_queue, sequence_in_one_hardware_queue, 4) {
+    take_steps(gpu_is_real() ? 60 : 500);
+}

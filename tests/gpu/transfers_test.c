@@ -203,6 +203,40 @@ GPU_TEST(a_pending_receive_holds_up_nothing_else, 3) {
     CHECK_OK(muster_group_close(group));
 }
 
+/* The second sum would wait at the head of the queue, ahead of the copies that make the lane. */
+GPU_TEST_WITH(gpu_run_in_one_queue, later_calls_do_not_shut_out_a_first_contact, 2) {
+    muster_group *group = gpu_open();
+    int32_t *late = gpu_number(7 - rank);
+    int32_t *sum = gpu_number(1);
+    gpu_check_sum(group);
+    muster_work *work = post(group, rank == 0, late, sizeof *late);
+    if (rank == 1)
+        CHECK_OK(muster_work_wait(work, MUSTER_FOREVER));
+    for (int i = 0; i < 3; i++)
+        CHECK_OK(muster_all_reduce(group, sum, sum, 1, MUSTER_I32, MUSTER_SUM, NULL));
+    CHECK_OK(gpu_finish(work));
+    CHECK_EQ(gpu_read_number(late), 7);
+    CHECK_EQ(gpu_read_number(sum), 8);
+    CHECK_OK(muster_group_close(group));
+}
+
+GPU_TEST_WITH(gpu_run_in_one_queue, a_batch_may_list_all_its_sends_first, 2) {
+    muster_group *group = open_connected(rank);
+    muster_transfer batch[4];
+    for (int i = 0; i < 4; i++)
+        batch[i] = (muster_transfer){i < 2 ? MUSTER_SEND : MUSTER_RECV,
+                                     gpu_filled(large(), 4 * rank + i),
+                                     large(),
+                                     MUSTER_U8,
+                                     1 - rank,
+                                     0};
+    CHECK_OK(muster_batch(group, batch, MU_LENGTH(batch), NULL));
+    CHECK_OK(muster_group_flush(group));
+    for (int i = 0; i < 2; i++)
+        CHECK(gpu_holds(batch[2 + i].data, large(), 4 * (1 - rank) + i));
+    CHECK_OK(muster_group_close(group));
+}
+
 /* Enough lanes that the driver needs more streams than it starts with. */
 GPU_TEST_ONCE(lanes_are_made_while_receives_wait, 2) {
     enum { GROUPS = 6 };

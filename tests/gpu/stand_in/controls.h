@@ -4,7 +4,9 @@
  *   STAND_IN_DEVICES        how many GPUs there are (16)
  *   STAND_IN_NCCL_VERSION   whose contract NCCL keeps (22809)
  *   STAND_IN_DELAY_US       NCCL's threads start work after a random time up to this (200)
- *   TEST_SEED               seeds those delays
+ *   STAND_IN_QUEUES         1: all streams share one hardware queue, where work that waits for
+ * other work holds up whatever came later (0: each has its own) TEST_SEED               seeds those
+ * delays
  *
  * Misuse that would corrupt memory in the real libraries ends the process with a message. */
 #ifndef TESTS_GPU_STAND_IN_CONTROLS_H

@@ -17,6 +17,7 @@ static mu_list streams = {&streams, &streams};
 static mu_stream *default_stream;
 static uint64_t commands_queued;
 static bool running;
+static bool one_queue;
 
 void device_lock(void) {
     pthread_mutex_lock(&lock);
@@ -67,11 +68,33 @@ static bool execute(command *next) {
     }
 }
 
+/* The driver puts a wait for an event in the queue only with the stream's next command. */
+static uint64_t first_waiting(const mu_stream *stream) {
+    bool behind_wait = false;
+    MU_LIST_EACH(node, &stream->commands) {
+        const command *next = MU_CONTAINER(node, command, link);
+        bool is_work = next->kind != SIGNAL && node != stream->commands.next;
+        if (next->kind == AWAIT)
+            behind_wait |= !next->point->reached;
+        else if (behind_wait || is_work)
+            return next->number;
+    }
+    return UINT64_MAX;
+}
+
+static bool is_held_in_queue(const command *next) {
+    MU_LIST_EACH(node, &streams) {
+        if (first_waiting(MU_CONTAINER(node, mu_stream, link)) < next->number)
+            return true;
+    }
+    return false;
+}
+
 static bool advance(mu_stream *stream) {
     bool moved = false;
     MU_LIST_EACH(node, &stream->commands) {
         command *next = MU_CONTAINER(node, command, link);
-        if (!execute(next))
+        if ((one_queue && is_held_in_queue(next)) || !execute(next))
             break;
         mu_list_remove(node);
         marker_drop(next->point);
@@ -130,6 +153,7 @@ static void start_device(void) {
     pthread_t thread;
     sigset_t all;
     sigset_t previous;
+    one_queue = stand_in_setting("STAND_IN_QUEUES", 0) == 1;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     if (pthread_create(&thread, NULL, run_device, NULL) != 0)
@@ -185,6 +209,16 @@ static bool has_work(const mu_stream *wanted, bool blocking_only, uint64_t last)
 void device_await(const mu_stream *stream, bool blocking_only) {
     for (uint64_t last = commands_queued; has_work(stream, blocking_only, last);)
         device_wait();
+}
+
+void stand_in_use_queue(void) {
+    device_lock();
+    mu_stream *stream = device_add_stream(false);
+    device_queue(stream,
+                 (command){.kind = SIGNAL, .point = marker_hold(stand_in_alloc(sizeof(marker)))});
+    device_await(stream, false);
+    device_remove_stream(stream);
+    device_unlock(0);
 }
 
 void stand_in_drain(void) {

@@ -49,6 +49,8 @@ static int connect_and_launch(mu_nccl_comm *comm) {
     const request *end = comm->requests + comm->request_count;
     int result = MU_NCCL_SUCCESS;
     for (const request *call = comm->requests; call < end; call++) {
+        if (!is_connected(comm, call, false))
+            stand_in_use_queue();
         if (!is_connected(comm, call, true) && !is_transfer(call) && result == MU_NCCL_SUCCESS)
             result = meet_all(comm);
     }

@@ -77,6 +77,7 @@ static uint64_t own_gpu(void) {
 
 /* `owner` is the communicator whose abort ends the wait. */
 static int attach(mu_nccl_comm *comm, const mu_nccl_comm *owner) {
+    stand_in_use_queue();
     comm->shared = map_segment(&comm->id);
     if (!comm->shared)
         return REMOTE_ERROR;
@@ -99,7 +100,16 @@ static int attach_alone(mu_nccl_comm *comm) {
     return attach(comm, comm);
 }
 
+static _Atomic bool unloaded;
+
+static void unload(void) {
+    unloaded = true;
+}
+
 static mu_nccl_comm *make_comm(int size, int rank, bool blocking) {
+    static atomic_flag started = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&started))
+        atexit(unload);
     mu_nccl_comm *comm = stand_in_alloc(sizeof *comm);
     comm->size = size;
     comm->rank = rank;
@@ -238,6 +248,8 @@ void free_comm(mu_nccl_comm *comm) {
     join_job(comm);
     await_plans(comm);
     stand_in_drain();
+    if (unloaded)
+        stand_in_die("a communicator was freed after exit had unloaded the CUDA runtime");
     if (comm->inside > 0)
         stand_in_die("a communicator was freed under a thread that is inside it");
     if (comm->shared) {
