@@ -43,6 +43,18 @@ static muster_status await_pair_id(mu_lane *lane) {
     return gpu->stopping ? MUSTER_ERR_ABORTED : MUSTER_OK;
 }
 
+/* A transfer that was queued behind the handshake could hold up another lane's; see order.h. */
+static muster_status await_handshake(mu_lane *lane) {
+    const mu_cuda *cuda = &lane->gpu->cuda;
+    int result = cuda->cuStreamQuery(lane->stream);
+    while (result == MU_CUDA_NOT_READY && !lane->gpu->stopping) {
+        mu_sleep_until(mu_now() + MU_MS);
+        MU_TRY(mu_comm_check(&lane->comm));
+        result = cuda->cuStreamQuery(lane->stream);
+    }
+    return mu_cuda_check(cuda, "cuStreamQuery", result);
+}
+
 static muster_status set_up_pair(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     int role = lane->kind == MU_LANE_SEND ? MU_SENDER : MU_RECEIVER;
@@ -53,7 +65,8 @@ static muster_status set_up_pair(mu_lane *lane) {
         MU_TRY(await_pair_id(lane));
     }
     MU_TRY(mu_comm_init(&lane->comm, 2, role, &lane->id, 1));
-    return mu_calls_handshake(&(mu_launch){&gpu->cuda, &lane->comm, lane->stream, NULL}, role);
+    MU_TRY(mu_calls_handshake(&(mu_launch){&gpu->cuda, &lane->comm, lane->stream, NULL}, role));
+    return await_handshake(lane);
 }
 
 /* ---- The collective lane ---- */

@@ -97,26 +97,12 @@ static bool await_graphs(mu_lane *lane) {
     return gone;
 }
 
-/* Only a handshake can be left, if its peer has just gone. Finalizing would wait for it for good.
- */
-static muster_status await_side_stream(mu_lane *lane, int64_t deadline) {
-    const mu_cuda *cuda = &lane->gpu->cuda;
-    int result = cuda->cuStreamQuery(lane->stream);
-    while (result == MU_CUDA_NOT_READY && mu_now() < deadline) {
-        mu_sleep_until(mu_now() + MU_MS);
-        result = cuda->cuStreamQuery(lane->stream);
-    }
-    return mu_cuda_check(cuda, "cuStreamQuery", result);
-}
-
 static void finish_gently(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     lane->end = MU_LANE_FREEING;
     if (lane->kind == MU_LANE_COLLECTIVE)
         mu_registrations_clear(gpu, true);
-    int64_t deadline = mu_now() + FREEING_GRACE_NS / 2;
-    if (await_side_stream(lane, deadline) != MUSTER_OK ||
-        mu_comm_finish(&lane->comm, deadline) != MUSTER_OK)
+    if (mu_comm_finish(&lane->comm, mu_now() + FREEING_GRACE_NS / 2) != MUSTER_OK)
         mu_log(MUSTER_LOG_INFO, "rank %d aborts a communicator of group %s: %s", gpu->ledger->rank,
                gpu->ledger->label, muster_last_error());
 }

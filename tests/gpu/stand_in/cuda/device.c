@@ -73,7 +73,7 @@ static uint64_t first_waiting(const mu_stream *stream) {
     bool behind_wait = false;
     MU_LIST_EACH(node, &stream->commands) {
         const command *next = MU_CONTAINER(node, command, link);
-        bool is_work = next->kind != SIGNAL && node != stream->commands.next;
+        bool is_work = next->kind != SIGNAL && next->kind != FREE && node != stream->commands.next;
         if (next->kind == AWAIT)
             behind_wait |= !next->point->reached;
         else if (behind_wait || is_work)
