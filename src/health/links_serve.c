@@ -158,6 +158,13 @@ static size_t list_watched(mu_links *links, int other_fd) {
     return watched->length / sizeof(struct pollfd);
 }
 
+/* A child's door stays unanswered while its rank waits in the parent for a frozen third one. That
+ * one must be found first. */
+static int64_t longest_silence(const mu_links *links, const mu_link *link) {
+    return link->has_spoken || link->peer == MU_STRANGER ? links->liveness_ns
+                                                         : 2 * links->liveness_ns;
+}
+
 static void check_silence(mu_links *links) {
     int64_t now = mu_now();
     /* If this process was itself stopped, the silence that it finds is not the peers' doing. */
@@ -169,7 +176,7 @@ static void check_silence(mu_links *links) {
             link->heard_ns = now;
         if (!link->ended && link->fd < 0)
             end_link(links, link, MU_LINK_REFUSED);
-        else if (!link->ended && now - link->heard_ns > links->liveness_ns)
+        else if (!link->ended && now - link->heard_ns > longest_silence(links, link))
             end_link(links, link, MU_LINK_SILENT);
     }
     if (now >= links->heartbeat_ns) {
