@@ -15,12 +15,21 @@
 
 enum { WARM_UP_CALLS = 10, VICTIM_PAUSE_MS = 100 };
 
+/* In one write, since MPICH turns the buffer off and the ranks share the output. */
 static void print_event(const bench_job *job, const char *event, double value) {
-    printf("{\"event\": \"%s\", \"rank\": %d, \"value\": %.9f, \"text\": ", event, job->rank,
-           value);
-    cli_print_quoted(stdout, job->error);
-    printf("}\n");
+    char *text = NULL;
+    size_t length = 0;
+    FILE *line = open_memstream(&text, &length);
+    if (!line)
+        abort();
+    fprintf(line, "{\"event\": \"%s\", \"rank\": %d, \"value\": %.9f, \"text\": ", event, job->rank,
+            value);
+    cli_print_quoted(line, job->error);
+    fprintf(line, "}\n");
+    fclose(line);
+    fwrite(text, 1, length, stdout);
     fflush(stdout);
+    free(text);
 }
 
 static void sleep_ms(long ms) {

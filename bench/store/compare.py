@@ -13,9 +13,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+# Left to itself it listens on every IPv6 address, and asks DNS for each client's name.
 TORCH_SERVER = """
-import sys, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+import socket, sys, torch.distributed as dist
+door = socket.create_server(("127.0.0.1", 0))
+store = dist.TCPStore(
+    *door.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=door.detach()
+)
 print(store.port, flush=True)
 sys.stdin.read()
 """
