@@ -1,6 +1,7 @@
 #include "base/thread.h"
 
 #include "base/clock.h"
+#include "base/compiler.h"
 #include "base/error.h"
 
 #include <errno.h>
@@ -11,6 +12,10 @@ muster_status mu_thread_start(mu_thread *thread, const char *name, void *(*run)(
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
+    /* A fault whose signal is blocked would bypass the program's crash handler. */
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    for (size_t i = 0; i < MU_LENGTH(faults); i++)
+        sigdelset(&all, faults[i]);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     int failure = pthread_create(&thread->id, NULL, run, arg);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);

@@ -1,4 +1,4 @@
-/* The library's threads. They block all signals, which belong to the program. */
+/* The library's threads. They block all signals but faults, since signals belong to the program. */
 #ifndef MU_BASE_THREAD_H
 #define MU_BASE_THREAD_H
 

@@ -116,18 +116,19 @@ muster_status mu_comm_check(mu_comm *comm) {
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
     const mu_nccl *nccl = comm->nccl;
     mu_nccl_comm *working = comm->working;
-    if (!working)
+    bool revokes = nccl->blocking && nccl->quirks->revoke;
+    if (!working || !nccl->quirks->grouped_abort || nccl->ncclGroupStart() != MU_NCCL_SUCCESS)
         return;
-    if (nccl->blocking && nccl->quirks->revoke) {
-        nccl->ncclCommRevoke(working, 0);
-    } else if (nccl->quirks->grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS) {
-        nccl->ncclCommAbort(working);
-        await_exit(arg);
-        nccl->ncclGroupEnd();
-        comm->working = NULL;
-        if (comm->root == working)
-            comm->root = NULL;
-    }
+    /* In a group, either call only raises flags. Even a revoke would go on to stop NCCL's threads
+     * and run its callbacks, under the thread that is inside. */
+    revokes ? nccl->ncclCommRevoke(working, 0) : nccl->ncclCommAbort(working);
+    await_exit(arg);
+    nccl->ncclGroupEnd();
+    if (revokes)
+        return;
+    comm->working = NULL;
+    if (comm->root == working)
+        comm->root = NULL;
 }
 
 static muster_status finalize(const mu_nccl *nccl, mu_nccl_comm *handle, int64_t deadline) {

@@ -114,6 +114,7 @@ void join_job(mu_nccl_comm *comm);
 
 /* Inside a group, keeps the communicator for free_comm at the group's end. */
 bool defer_freeing(mu_nccl_comm *comm);
+bool is_in_group(void);
 void free_comm(mu_nccl_comm *comm);
 /* Makes one kernel of the communicator's requests. */
 int launch_requests(mu_nccl_comm *comm);

@@ -13,6 +13,10 @@ static _Thread_local struct {
     int abort_count;
 } group;
 
+bool is_in_group(void) {
+    return group.depth > 0;
+}
+
 bool defer_freeing(mu_nccl_comm *comm) {
     if (group.depth == 0 || group.abort_count == MOST_ABORTS)
         return false;

@@ -283,6 +283,8 @@ int ncclCommRevoke(mu_nccl_comm *comm, int flags) {
         stand_in_die("this version has no such ncclCommRevoke");
     if (comm->state == MU_NCCL_IN_PROGRESS)
         stand_in_die("a communicator was revoked during a job");
+    if (comm->inside > 0 && !is_in_group())
+        stand_in_die("a revoke stopped NCCL's threads under a thread that is inside");
     comm->revoked = comm->stop = true;
     return stand_in_fails(__func__) ? INTERNAL_ERROR : MU_NCCL_SUCCESS;
 }
