@@ -1,12 +1,17 @@
 /* muster: process groups for GPUs and CPUs.
  *
  * Rules that hold for every declaration below:
- *  - Every function is thread-safe. No call on a group may begin once its close has begun.
+ *  - Any thread may call any function, on any handle, at any time but one: no call on a group may
+ *    begin once its close has begun, and none may overlap a work's release or a store's close.
+ *    No function may be called from a signal handler.
  *  - Every call ends by a deadline. A failure is a returned status, with a sentence in
- *    muster_last_error().
+ *    muster_last_error(), and sets the handle that the call would have given to NULL.
  *  - Option structs, strings and arrays of counts, ranks or descriptors are copied before the call
  *    returns. Data buffers belong to the operation until it is done or has failed.
- *  - A group belongs to the process that made it; in a forked child its calls are refused. */
+ *  - A returned string is the library's and lasts for ever, unless its comment says otherwise.
+ *  - A handle belongs to the process that made it; in a forked child its calls are refused.
+ *  - A `timeout_ms` is a deadline, and missing it is an error; 0 is the default. A `wait_ms` only
+ *    bounds one wait, which then gives MUSTER_PENDING; 0 polls. */
 #ifndef MUSTER_H
 #define MUSTER_H
 
@@ -28,9 +33,9 @@ extern "C" {
 /* The version of the library in use, such as "0.1.0". */
 const char *muster_version(void);
 
-typedef struct muster_group muster_group;
-typedef struct muster_work muster_work;
-typedef struct muster_store muster_store;
+typedef struct muster_group muster_group; /* freed by muster_group_close */
+typedef struct muster_work muster_work;   /* freed by muster_work_release */
+typedef struct muster_store muster_store; /* freed by muster_store_close */
 
 /* ---- Errors ---- */
 
@@ -50,8 +55,8 @@ typedef enum muster_status {
 
 /* The enumerator's name, such as "MUSTER_ERR_TIMEOUT". */
 const char *muster_status_name(muster_status status);
-/* This thread's last error as a sentence, valid until its next failing call. A rank is always
- * written "rank N". */
+/* This thread's last error as a sentence, never NULL. Read or copy it before the thread's next call
+ * that returns a status. A rank is always written "rank N". */
 const char *muster_last_error(void);
 
 /* ---- Data ---- */
@@ -90,27 +95,28 @@ size_t muster_dtype_size(muster_dtype dtype);
 const char *muster_dtype_name(muster_dtype dtype);
 const char *muster_op_name(muster_op op);
 
-#define MUSTER_ANY_RANK (-1)
-#define MUSTER_NO_COLOR (-1)
-#define MUSTER_FOREVER (-1) /* a wait that ends only at the operation's own deadline */
+#define MUSTER_ANY_RANK (-1) /* as the peer of a receive */
+#define MUSTER_NO_COLOR (-1) /* as the color of a split */
+#define MUSTER_FOREVER (-1)  /* as a wait_ms: until the operation's own deadline */
 
 /* ---- Options ---- */
 
 #define MUSTER_CHECK_NAN 1u     /* muster_options.flags: refuse inputs that hold a NaN */
 #define MUSTER_HIGH_PRIORITY 2u /* muster_options.flags: high-priority CUDA side streams */
 
-/* In both option structs zero is the default, and `size` lets fields be appended later. */
+/* In both option structs zero is the default, and `size` lets fields be appended later. The
+ * initialisers below set it. */
 typedef struct muster_options {
     size_t size;
     const char *rendezvous; /* "tcp://host:port", "file:///path"; NULL: the launcher's */
     muster_store *store;    /* used instead of `rendezvous`; may be closed once open returns */
     const char *name;       /* tells apart groups that share a store; at most 127 bytes */
-    int rank;
+    int rank;               /* only with world_size */
     int world_size;     /* 0: rank and size from the launcher; with no launcher, a group of one */
     const char *device; /* "cpu" (default), "cuda" (by local rank), "cuda:N" */
     int64_t timeout_ms; /* deadline of every operation, forming the group included */
-    uint32_t flags;
-    int min_ctas; /* bounds on the thread blocks of NCCL's kernels; 0: NCCL's choice */
+    uint32_t flags;     /* MUSTER_CHECK_NAN, MUSTER_HIGH_PRIORITY */
+    int min_ctas;       /* bounds on the thread blocks of NCCL's kernels; 0: NCCL's choice */
     int max_ctas;
 } muster_options;
 
@@ -123,16 +129,25 @@ typedef struct muster_call {
     void *stream;       /* a cudaStream_t: the operation runs after its earlier work */
     int64_t timeout_ms; /* this operation's deadline, counted from the call */
     int tag;            /* send and recv; not negative */
-    int *source;        /* recv: who sent, written on completion */
-    uint32_t flags;
+    int *source;        /* recv: who sent; the operation's, like a buffer, until it is over */
+    uint32_t flags;     /* MUSTER_HOST_BUFFERS */
 } muster_call;
 
+/* For a variable, in C and C++: muster_call call = MUSTER_CALL_INIT; call.tag = 7; */
+#define MUSTER_OPTIONS_INIT \
+    { sizeof(muster_options), NULL, NULL, NULL, 0, 0, NULL, 0, 0, 0, 0 }
+#define MUSTER_CALL_INIT \
+    { sizeof(muster_call), NULL, NULL, 0, 0, NULL, 0 }
+
+#ifndef __cplusplus
+/* For an argument, in C: muster_send(..., MUSTER_CALL(.tag = 7)). */
 #define MUSTER_OPTIONS(...) (&(muster_options){.size = sizeof(muster_options), __VA_ARGS__})
 #define MUSTER_CALL(...) (&(muster_call){.size = sizeof(muster_call), __VA_ARGS__})
+#endif
 
 /* ---- Groups ----
  * Each group that a call hands out is closed with muster_group_close, broken or not. A child takes
- * its parent's options and outlives it. */
+ * its parent's options and outlives it. Split and grow are collectives, and keep their order. */
 
 /* Returns at once and the group forms in the background; operations may be posted meanwhile and
  * run in order. `options` may be NULL. */
@@ -161,17 +176,19 @@ muster_status muster_group_subgroup(muster_group *group, const int *ranks, int l
                                     muster_group **child);
 /* Breaks the group on every rank: pending and later calls fail with `reason` (may be NULL). */
 muster_status muster_group_abort(muster_group *group, const char *reason);
-/* Flushes, then frees, whatever it returns. Peers need not call it at the same time, and children
- * and work handles outlive it. NULL is allowed. */
+/* Flushes, then frees, whatever it returns; to give up pending work instead, abort first. Peers
+ * need not call it at the same time, and children and work handles outlive it. NULL is allowed. */
 muster_status muster_group_close(muster_group *group);
 
 /* ---- Recovery ---- */
 
-/* How many ranks are known to be gone (dead, frozen, cut off or closed). The first `capacity` are
- * written to `ranks` in rising order. */
+/* How many ranks are known to be gone (dead, frozen, cut off or closed); -1 for a NULL group. The
+ * first `capacity` are written to `ranks`, which may be NULL, in rising order. */
 int muster_group_lost(muster_group *group, int *ranks, int capacity);
 /* The survivors, in their old order; an error if fewer than min_size remain. All who get MUSTER_OK
- * have the same members. A rank that has not called as the deadline nears is left out. */
+ * have the same members; across a network partition, provided that min_size is a majority. A rank
+ * that has not called as the deadline nears is left out. One thread at a time may shrink a group,
+ * which is still to be closed. */
 muster_status muster_group_shrink(muster_group *group, int min_size, muster_group **survivors);
 /* A collective. Gives a group of `new_size`: these ranks, then processes that call
  * muster_group_join with the rendezvous and name that the first group was opened with. */
@@ -188,8 +205,11 @@ muster_status muster_send(muster_group *group, const void *data, size_t count, m
 muster_status muster_recv(muster_group *group, void *data, size_t count, muster_dtype dtype,
                           int peer, const muster_call *call);
 
+typedef enum muster_direction { MUSTER_SEND, MUSTER_RECV } muster_direction;
+
+/* One transfer of a batch. A send only reads its data. */
 typedef struct muster_transfer {
-    enum { MUSTER_SEND, MUSTER_RECV } direction;
+    muster_direction direction;
     void *data;
     size_t count;
     muster_dtype dtype;
@@ -197,14 +217,15 @@ typedef struct muster_transfer {
     int tag;
 } muster_transfer;
 
-/* Transfers that progress together, under one handle. */
+/* Transfers that progress together, under one handle. If one is refused, none is posted. */
 muster_status muster_batch(muster_group *group, const muster_transfer *transfers, size_t length,
                            const muster_call *call);
 
 /* ---- Collectives ----
- * Every rank makes the same calls in the same order. `count` is the elements of one rank's block.
- * `in` may be `out`, or this rank's block of it (and the reverse for scatters); other overlaps are
- * refused. A buffer that only the root uses may be NULL elsewhere. */
+ * Every rank makes the same calls in the same order, so threads that share a group take turns.
+ * `count` is the elements of one rank's block. `in` may be `out`, or this rank's block of it (and
+ * the reverse for scatters); other overlaps are refused. A buffer that only the root uses may be
+ * NULL elsewhere. */
 
 muster_status muster_barrier(muster_group *group, const muster_call *call);
 muster_status muster_broadcast(muster_group *group, void *data, size_t count, muster_dtype dtype,
@@ -236,25 +257,26 @@ muster_status muster_gather_v(muster_group *group, const void *in, void *out, co
                               muster_dtype dtype, int root, const muster_call *call);
 muster_status muster_scatter_v(muster_group *group, const void *in, void *out, const size_t *counts,
                                muster_dtype dtype, int root, const muster_call *call);
-/* in_counts[r] elements go to rank r and out_counts[r] come from it. In place, the two are equal.
- */
+/* in_counts[r] elements go to rank r and out_counts[r] come from it; in place, both are equal. */
 muster_status muster_all_to_all_v(muster_group *group, const void *in, const size_t *in_counts,
                                   void *out, const size_t *out_counts, muster_dtype dtype,
                                   const muster_call *call);
 
+typedef enum muster_kind {
+    MUSTER_BROADCAST,
+    MUSTER_ALL_REDUCE,
+    MUSTER_REDUCE,
+    MUSTER_REDUCE_SCATTER,
+    MUSTER_ALL_GATHER,
+    MUSTER_GATHER,
+    MUSTER_SCATTER,
+    MUSTER_ALL_TO_ALL
+} muster_kind;
+
 /* One collective of a list: the arguments of the function that `kind` names. A broadcast's data is
  * `out`, and its `in` is NULL or the same. */
 typedef struct muster_collective {
-    enum {
-        MUSTER_BROADCAST,
-        MUSTER_ALL_REDUCE,
-        MUSTER_REDUCE,
-        MUSTER_REDUCE_SCATTER,
-        MUSTER_ALL_GATHER,
-        MUSTER_GATHER,
-        MUSTER_SCATTER,
-        MUSTER_ALL_TO_ALL
-    } kind;
+    muster_kind kind;
     const void *in;
     void *out;
     size_t count;
@@ -263,7 +285,8 @@ typedef struct muster_collective {
     int root;
 } muster_collective;
 
-/* Independent collectives under one handle; on a GPU, in one NCCL launch. */
+/* Independent collectives under one handle; on a GPU, in one NCCL launch. If one is refused, none
+ * is posted. */
 muster_status muster_coalesce(muster_group *group, const muster_collective *collectives,
                               size_t length, const muster_call *call);
 
@@ -272,20 +295,22 @@ muster_status muster_coalesce(muster_group *group, const muster_collective *coll
 muster_status muster_buffer_register(muster_group *group, void *data, size_t bytes);
 muster_status muster_buffer_deregister(muster_group *group, void *data);
 
-/* ---- Work handles ---- */
+/* ---- Work handles ----
+ * A handle may be waited on any number of times, by any threads, until it is released. It keeps its
+ * group's memory, also past the group's close. */
 
-/* wait_ms 0 polls. MUSTER_PENDING when wait_ms runs out first; the operation goes on. */
+/* MUSTER_PENDING when wait_ms runs out first; the operation goes on. */
 muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
 /* Orders the stream's later work after the operation, without waiting for the GPU. It does wait
  * until the operation is on a stream, which on first contact takes the peer, and until earlier
  * calls are too or it has run. For host buffers it waits for the operation. */
 muster_status muster_work_wait_stream(muster_work *work, void *stream);
 /* Calls `done` once: here if the work is over, else on a thread of the group's that runs nothing
- * but callbacks, one at a time. muster_last_error() holds the error inside it. One for each work.
- */
+ * but callbacks, one at a time. It may call muster, and muster_last_error() holds the error inside
+ * it. A work takes one callback, which runs even if the handle has been released. */
 muster_status muster_work_on_done(muster_work *work, void (*done)(muster_status, void *),
                                   void *arg);
-/* Cancels nothing. NULL is allowed. */
+/* Cancels nothing: the buffers stay the operation's until it is over. NULL is allowed. */
 void muster_work_release(muster_work *work);
 
 /* ---- Observing ---- */
@@ -298,7 +323,8 @@ typedef enum muster_log_level {
 } muster_log_level;
 
 /* Sends the lines that MUSTER_LOG admits to `log` instead of stderr; NULL undoes it. `log` runs on
- * any thread, one call at a time, and must neither block nor call muster. */
+ * any thread, one call at a time, and must neither block nor call muster; `line` lasts until it
+ * returns. There is one for the process, and the last one has finished when this returns. */
 void muster_set_log(void (*log)(muster_log_level level, const char *line, void *arg), void *arg);
 
 /* Writes this rank's flight recorder under `directory` (NULL: MUSTER_TRACE_DIR). */
@@ -320,10 +346,11 @@ typedef struct muster_rank_report {
 } muster_rank_report;
 
 /* Visits every rank, on any machine, of each group that process `pid` is in. With pid 0: of each
- * group that a process of this user on this machine is in. */
+ * group that a process of this user on this machine is in. `visit` runs on the calling thread. */
 muster_status muster_inspect(int pid, void (*visit)(const muster_rank_report *, void *), void *arg);
 
-/* Tries to load "cuda", "nccl" or "ucx", and writes its version and what it offers to `text`. */
+/* Tries to load "cuda", "nccl" or "ucx", and writes its version and what it offers to `text`,
+ * cut to `capacity`. A library that loads stays loaded. */
 muster_status muster_probe(const char *component, char *text, size_t capacity);
 
 /* ---- Store ----
@@ -338,9 +365,10 @@ muster_status muster_store_serve(const char *address, muster_store **store);
 muster_status muster_store_connect(const char *address, int64_t timeout_ms, muster_store **store);
 /* The TCP port; -1 for a file. */
 int muster_store_port(const muster_store *store);
+/* Everybody sees the value once this has returned. */
 muster_status muster_store_set(muster_store *store, const char *key, const void *value,
                                size_t length);
-/* Waits for the key; MUSTER_PENDING if wait_ms runs out first. */
+/* Waits for the key; MUSTER_PENDING if wait_ms runs out first. The value is the caller's. */
 muster_status muster_store_get(muster_store *store, const char *key, int64_t wait_ms, void **value,
                                size_t *length);
 /* Waits for all the keys; MUSTER_PENDING if wait_ms runs out first. */
@@ -350,12 +378,13 @@ muster_status muster_store_wait(muster_store *store, const char *const *keys, si
 muster_status muster_store_add(muster_store *store, const char *key, int64_t amount,
                                int64_t *total);
 /* Stores `desired` if the key holds `expected` (empty: if it is absent), and returns what the key
- * holds afterwards. */
+ * holds afterwards. The value is the caller's. */
 muster_status muster_store_compare_set(muster_store *store, const char *key, const void *expected,
                                        size_t expected_length, const void *desired,
                                        size_t desired_length, void **value, size_t *length);
 /* Removing an absent key is no error. */
 muster_status muster_store_remove(muster_store *store, const char *key);
+/* NULL is allowed. */
 void muster_store_free(void *value);
 /* A hosted store stops once no group uses it. NULL is allowed. */
 void muster_store_close(muster_store *store);
