@@ -4,12 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#pragma weak cli_run
-#pragma weak cli_bench
-#pragma weak cli_check
-#pragma weak cli_status
-#pragma weak cli_trace
-
 static const struct {
     const char *name;
     int (*run)(int argc, char **argv);

@@ -1,7 +1,7 @@
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC EXCLUDE_FROM_ALL ${support_sources})
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(test_support PUBLIC muster_static m)
+target_link_libraries(test_support PUBLIC muster_internal m)
 
 # `all` leaves the tests out; this target builds them.
 add_custom_target(tests)

@@ -1,0 +1,22 @@
+# A user's project. It takes muster from MUSTER_URL if that is set, else from an installed package.
+cmake_minimum_required(VERSION 3.18)
+project(app C CXX)
+
+if(MUSTER_URL)
+  include(FetchContent)
+  FetchContent_Declare(muster GIT_REPOSITORY ${MUSTER_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(muster)
+else()
+  find_package(muster 0.1 REQUIRED)
+endif()
+
+enable_testing()
+foreach(library muster muster_static)
+  foreach(language c cpp)
+    set(name app_${language}_${library})
+    add_executable(${name} app.${language})
+    target_link_libraries(${name} PRIVATE muster::${library})
+    add_test(NAME ${name} COMMAND muster::muster_cli run -n 3 $<TARGET_FILE:${name}>)
+    set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "3 ranks add up to 3")
+  endforeach()
+endforeach()
