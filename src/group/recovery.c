@@ -51,17 +51,20 @@ static muster_status check_survivors(const muster_group *group, const mu_roster 
 static muster_status shrink(muster_group *group, int min_size, mu_roster *roster,
                             muster_group **child) {
     int64_t deadline = mu_now() + group->ledger.timeout_ns;
-    mu_survivor *survivors = NULL;
-    int count = 0;
+    mu_outcome agreed;
     muster_group_ready(group, MUSTER_FOREVER);
     MU_TRY(mu_roster_open_door(roster, group));
-    MU_TRY(mu_health_agree(group->health, &roster->door.card, deadline, &survivors, &count));
-    muster_status status = mu_roster_reserve(roster, count);
-    for (int i = 0; i < count && status == MUSTER_OK; i++)
-        mu_roster_add(roster, group, (int)survivors[i].rank, &survivors[i].card);
-    free(survivors);
+    MU_TRY(mu_health_agree(group->health, &roster->door.card, deadline, &agreed));
+    muster_status status = mu_roster_reserve(roster, agreed.count);
+    for (int i = 0; i < agreed.count && status == MUSTER_OK; i++)
+        mu_roster_add(roster, group, (int)agreed.survivors[i].rank, &agreed.survivors[i].card);
+    free(agreed.survivors);
     MU_TRY(status);
     MU_TRY(check_survivors(group, roster, min_size));
+    if (agreed.backers < min_size)
+        return mu_error(MUSTER_ERR_PEER_LOST,
+                        "more ranks were lost meanwhile, and only %d of the %d needed remain",
+                        agreed.backers, min_size);
     return start_child(&group->traits, group->rendezvous, roster, child);
 }
 

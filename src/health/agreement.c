@@ -7,7 +7,10 @@
 /* The head of all four notes. A JOIN goes on with a card, PROPOSE and COMMIT with the survivors. */
 typedef struct motion {
     uint64_t round;
-    uint64_t ballot;
+    union {
+        uint64_t ballot;
+        uint64_t backers; /* in a COMMIT */
+    };
     int64_t patience_ns;
 } motion;
 
@@ -60,9 +63,10 @@ static void count_join(mu_health *health, int rank, const mu_card *card, int64_t
 }
 
 /* The commit leaves before the caller wakes, since the caller may close the group at once. */
-static void commit(mu_health *health, const void *survivors, size_t length) {
+static void commit(mu_health *health, const void *survivors, size_t length, uint64_t backers) {
     mu_agreement *agreement = &health->agreement;
-    motion head = {.round = agreement->round++};
+    motion head = {.round = agreement->round++, .backers = backers};
+    agreement->backers = (int)backers;
     mu_links_announce(&health->links, MU_NOTE_WITH(MU_NOTE_COMMIT, &head, survivors, length));
     mu_links_flush(&health->links);
     replace(&agreement->committed, survivors, length);
@@ -94,7 +98,7 @@ static bool handle(mu_health *health, int peer, const motion *head, mu_note *not
     } else if (!is_list_of_survivors(health, note)) {
         return false;
     } else if (note->type == MU_NOTE_COMMIT) {
-        commit(health, note->rest, note->rest_length);
+        commit(health, note->rest, note->rest_length, head->backers);
     } else if (peer == find_coordinator(health) &&
                replace(&agreement->accepted, note->rest, note->rest_length)) {
         agreement->accepted_from_another = true;
@@ -176,7 +180,8 @@ static void coordinate(mu_health *health) {
     if (agreement->gone_at_ballot != health->members.gone)
         propose(health);
     if (all_have_accepted(health))
-        commit(health, agreement->accepted.data, agreement->accepted.length);
+        commit(health, agreement->accepted.data, agreement->accepted.length,
+               health->ledger->size - health->members.gone);
 }
 
 void mu_agreement_step(mu_health *health) {
@@ -233,7 +238,7 @@ static muster_status await_commit(mu_health *health, int64_t deadline) {
 }
 
 muster_status mu_health_agree(mu_health *health, const mu_card *card, int64_t deadline,
-                              mu_survivor **survivors, int *count) {
+                              mu_outcome *outcome) {
     mu_agreement *agreement = &health->agreement;
     muster_status status = MUSTER_OK;
     mu_lock_take(&agreement->lock);
@@ -247,8 +252,9 @@ muster_status mu_health_agree(mu_health *health, const mu_card *card, int64_t de
         status = await_commit(health, deadline);
     }
     if (status == MUSTER_OK) {
-        *survivors = (mu_survivor *)(void *)agreement->committed.data;
-        *count = (int)(agreement->committed.length / sizeof **survivors);
+        outcome->survivors = (mu_survivor *)(void *)agreement->committed.data;
+        outcome->count = (int)(agreement->committed.length / sizeof(mu_survivor));
+        outcome->backers = agreement->backers;
         agreement->committed = (mu_buffer){0};
     }
     mu_lock_drop(&agreement->lock);

@@ -5,7 +5,11 @@
  * COMMIT. So if any rank ever acts on a list, every rank still present has accepted that list, and
  * a later coordinator proposes the list that it accepted instead of a new one. Being taken for lost
  * is final, and is announced before anything that follows from it, so a rank that wakes up late
- * can neither join in nor go on alone. */
+ * can neither join in nor go on alone.
+ *
+ * Across a partition each side commits a list, and an inherited one can name ranks of the other
+ * side. So a COMMIT also counts its backers, those who accepted it: two lists that each have a
+ * majority of them are the same. tests/spin/agreement.pml is a model of all this. */
 #ifndef MU_HEALTH_AGREEMENT_H
 #define MU_HEALTH_AGREEMENT_H
 
@@ -33,6 +37,7 @@ typedef struct mu_agreement {
     mu_buffer accepted; /* mu_survivor */
     bool accepted_from_another;
     mu_buffer committed;
+    int backers;
 
     mu_voter *voters;
     int64_t cutoff_ns; /* 0: nobody has joined */

@@ -89,8 +89,14 @@ typedef struct mu_survivor {
     int64_t rank; /* in the old one */
 } mu_survivor;
 
-/* Blocks until the ranks agree on who goes on. The caller frees `*survivors`. */
+typedef struct mu_outcome {
+    mu_survivor *survivors; /* the caller's to free */
+    int count;
+    int backers; /* how many of them were still there at the end */
+} mu_outcome;
+
+/* Blocks until the ranks agree on who goes on. */
 muster_status mu_health_agree(mu_health *health, const mu_card *card, int64_t deadline,
-                              mu_survivor **survivors, int *count);
+                              mu_outcome *outcome);
 
 #endif
