@@ -5,10 +5,12 @@
 #include "check/check.h"
 #include "common/text.h"
 
+#include <getopt.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { DEFAULT_TIMEOUT_MS = 60000, DEFAULT_BYTES = 16 << 20, MOST_RANKS = 4096 };
+enum { SIZE = 256, TIMEOUT, DEVICE, SHARE_GPU };
 
 static const char usage[] =
     "usage: muster check [OPTIONS]\n\n"
@@ -29,37 +31,47 @@ static bool refuse(const char *complaint, const char *word) {
     return false;
 }
 
-static bool read_option(check *c, const char *option, const char *value) {
+static bool read_option(check *c, int key, const char *word) {
     int64_t ranks = 0;
-    if (!strcmp(option, "-n")) {
-        bool valid = cli_parse_integer(value, 1, MOST_RANKS, &ranks);
+    bench_sizes sizes = {0};
+    bool valid = false;
+    switch (key) {
+    case 'n':
+        valid = cli_parse_integer(optarg, 1, MOST_RANKS, &ranks);
         c->own_ranks = (int)ranks;
-        return valid || refuse("-n takes a number from 1 to 4096, not", value);
-    }
-    if (!strcmp(option, "--size")) {
-        bench_sizes sizes = {0};
-        bool valid = !bench_sizes_add(&sizes, value) && sizes.count == 1;
+        return valid || refuse("-n takes a number from 1 to 4096, not", optarg);
+    case SIZE:
+        valid = !bench_sizes_add(&sizes, optarg) && sizes.count == 1;
         c->bytes = sizes.bytes[0];
-        return valid || refuse("--size takes one size, such as 64K or 16MiB, not", value);
+        return valid || refuse("--size takes one size, such as 64K or 16MiB, not", optarg);
+    case TIMEOUT:
+        return cli_parse_integer(optarg, 1, INT32_MAX, &c->timeout_ms) ||
+               refuse("--timeout-ms takes a number above 0, not", optarg);
+    case DEVICE:
+        c->device = optarg;
+        return !strcmp(optarg, "cpu") || bench_is_gpu(optarg) ||
+               refuse("--device takes cpu, cuda or cuda:N, not", optarg);
+    case SHARE_GPU:
+        c->share_gpu = true;
+        return true;
+    default:
+        return refuse(key == ':' ? "a value must follow" : "there is no option", word);
     }
-    if (!strcmp(option, "--timeout-ms"))
-        return cli_parse_integer(value, 1, INT32_MAX, &c->timeout_ms) ||
-               refuse("--timeout-ms takes a number above 0, not", value);
-    if (strcmp(option, "--device") != 0)
-        return refuse("there is no option", option);
-    c->device = value;
-    return !strcmp(value, "cpu") || bench_is_gpu(value) ||
-           refuse("--device takes cpu, cuda or cuda:N, not", value);
 }
 
 static bool read_options(check *c, int argc, char **argv) {
-    for (int i = 1; i < argc; i++) {
-        const char *option = argv[i];
-        if (!strcmp(option, "--share-gpu"))
-            c->share_gpu = true;
-        else if (!read_option(c, option, ++i < argc ? argv[i] : ""))
+    static const struct option options[] = {{"size", required_argument, NULL, SIZE},
+                                            {"timeout-ms", required_argument, NULL, TIMEOUT},
+                                            {"device", required_argument, NULL, DEVICE},
+                                            {"share-gpu", no_argument, NULL, SHARE_GPU},
+                                            {0}};
+    for (int word = 1, key; (key = getopt_long(argc, argv, "+:n:", options, NULL)) >= 0;
+         word = optind) {
+        if (!read_option(c, key, argv[word]))
             return false;
     }
+    if (optind < argc)
+        return refuse("there is no option", argv[optind]);
     return c->own_ranks || !c->share_gpu || refuse("-n must go with", "--share-gpu");
 }
 

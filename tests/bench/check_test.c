@@ -74,7 +74,9 @@ TEST(a_bad_setting_is_named) {
 }
 
 TEST(bad_arguments_are_named) {
-    CHECK_TEXT(run_command(2, "muster check -n"), "-n takes a number");
+    CHECK_TEXT(run_command(2, "muster check -n"), "a value must follow \"-n\"");
+    CHECK_TEXT(run_command(2, "muster check -n0"), "-n takes a number");
+    CHECK_TEXT(run_command(2, "muster check --timeout-ms=0"), "above 0");
     CHECK_TEXT(run_command(2, "muster check --deep"), "no option \"--deep\"");
     CHECK_TEXT(run_command(2, "muster check --device tpu"), "\"tpu\"");
     CHECK_TEXT(run_command(2, "muster check --size 8:64"), "one size");
