@@ -1,5 +1,7 @@
 #include "base/error.h"
 
+#include "base/text.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -30,6 +32,17 @@ void mu_error_set_errno(const char *format, ...) {
     errno = cause;
     snprintf(last_error + length, sizeof last_error - length, ": %m");
     errno = cause;
+}
+
+muster_status mu_refuse_text(const char *origin, const char *wanted, const char *value) {
+    char quoted[320];
+    mu_text text = MU_TEXT(quoted);
+    mu_text_add_quoted(&text, value);
+    return mu_error(MUSTER_ERR_INVALID, "%s must be %s, not %s", origin, wanted, quoted);
+}
+
+bool mu_is_shortage(int cause) {
+    return cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == ENOBUFS;
 }
 
 const char *muster_last_error(void) {

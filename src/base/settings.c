@@ -33,15 +33,13 @@ static const setting table[] = {
 };
 
 static muster_status refuse(const setting *row, const char *value) {
-    char storage[512];
-    mu_text text = MU_TEXT(storage);
+    char wanted[128];
+    mu_text text = MU_TEXT(wanted);
     if (row->type == MILLISECONDS)
         mu_text_add(&text, "a whole number of milliseconds above 0");
     for (int i = 0; row->choices[i]; i++)
         mu_text_add(&text, "%s%s", i ? ", " : "one of ", row->choices[i]);
-    mu_text_add(&text, ", not ");
-    mu_text_add_quoted(&text, value);
-    return mu_error(MUSTER_ERR_INVALID, "%s must be %s", row->variable, storage);
+    return mu_refuse_text(row->variable, wanted, value);
 }
 
 static muster_status parse(const setting *row, const char *value, void *field) {

@@ -5,8 +5,10 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <net/if.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/un.h>
@@ -24,6 +26,24 @@ mu_address mu_address_loopback(void) {
 
 static bool is_v6(const mu_address *address) {
     return address->any.sa_family == AF_INET6;
+}
+
+bool mu_address_parse(const char *host, mu_address *address) {
+    char digits[INET6_ADDRSTRLEN];
+    size_t length = strcspn(host, "%");
+    *address = (mu_address){.v6 = {.sin6_family = AF_INET}};
+    if (inet_pton(AF_INET, host, &address->v4.sin_addr) == 1)
+        return true;
+    address->v6.sin6_family = AF_INET6;
+    address->v6.sin6_scope_id = host[length] ? if_nametoindex(host + length + 1) : 0;
+    snprintf(digits, sizeof digits, "%.*s", (int)length, host);
+    return length < sizeof digits && inet_pton(AF_INET6, digits, &address->v6.sin6_addr) == 1;
+}
+
+bool mu_address_is_loopback(const mu_address *address) {
+    if (is_v6(address))
+        return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
+    return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 static socklen_t address_length(const mu_address *address) {

@@ -44,11 +44,7 @@ static muster_status read_device(const char *given, mu_traits *traits) {
         traits->gpu.ordinal = (int)ordinal;
         return MUSTER_OK;
     }
-    char quoted[80];
-    mu_text text = MU_TEXT(quoted);
-    mu_text_add_quoted(&text, given);
-    return mu_error(MUSTER_ERR_INVALID, "device must be \"cpu\", \"cuda\" or \"cuda:N\", not %s",
-                    quoted);
+    return mu_refuse_text("device", "\"cpu\", \"cuda\" or \"cuda:N\"", given);
 }
 
 static muster_status read_gpu_options(const muster_options *options, mu_traits *traits) {
@@ -95,8 +91,6 @@ muster_status mu_options_read(const muster_options *given, bool joiner, muster_g
         return mu_error(MUSTER_ERR_INVALID, "the place for the group is NULL");
     *group = NULL;
     MU_TRY(read_options(given, &options, &origin->traits));
-    if (joiner && (options.rank != 0 || options.world_size != 0))
-        return mu_error(MUSTER_ERR_INVALID, "a joiner is given its rank and size; leave them 0");
     MU_TRY(mu_rendezvous_create(&options, &origin->traits.settings, joiner, &origin->rendezvous,
                                 &origin->place));
     origin->traits.gpu.local_rank = origin->place.local_rank;

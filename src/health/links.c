@@ -124,11 +124,6 @@ void mu_links_remove_ended(mu_links *links) {
     links->all.length = kept * sizeof(mu_link *);
 }
 
-static bool is_shortage(int cause) {
-    return cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == ENOBUFS ||
-           cause == EADDRNOTAVAIL;
-}
-
 /* A dial that fails at once leaves a link with no socket, which the health thread then ends. */
 static void dial(mu_links *links, int peer, int fd) {
     mu_hello hello = {.version = MU_LINK_VERSION, .rank = links->rank};
@@ -136,7 +131,7 @@ static void dial(mu_links *links, int peer, int fd) {
     memcpy(hello.secret, links->cards[peer].secret, sizeof hello.secret);
     if (fd < 0)
         fd = mu_tcp_dial(&links->cards[peer].address);
-    if (fd < 0 && is_shortage(errno)) {
+    if (fd < 0 && (mu_is_shortage(errno) || errno == EADDRNOTAVAIL)) {
         report_trouble(links, errno);
         return;
     }

@@ -1,5 +1,6 @@
 /* The health thread's half of links.h: accepting, reading, heartbeats and silence. */
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/fork.h"
 #include "base/hash.h"
 #include "health/link.h"
@@ -121,7 +122,7 @@ static void accept_links(mu_links *links, int listener) {
     for (int accepted = 0; accepted < READS_PER_TURN; accepted++) {
         int fd = mu_socket_accept(listener);
         if (fd < 0) {
-            if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
+            if (mu_is_shortage(errno)) {
                 links->trouble = errno;
                 mu_sleep_until(mu_now() + 10 * MU_MS); /* the listener stays readable */
             }

@@ -30,7 +30,7 @@ static muster_status explain_dial(mu_health *health, int rank, const mu_card *ca
     mu_text_add(&text, " at ");
     mu_text_add_address(&text, &card->address);
     errno = cause;
-    return mu_error_errno(cause == EMFILE ? MUSTER_ERR_SYSTEM : MUSTER_ERR_RENDEZVOUS,
+    return mu_error_errno(mu_is_shortage(cause) ? MUSTER_ERR_SYSTEM : MUSTER_ERR_RENDEZVOUS,
                           "rank %d cannot reach %s", health->ledger->rank, who);
 }
 

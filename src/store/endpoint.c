@@ -1,9 +1,8 @@
 #include "store/endpoint.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/socket.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -13,31 +12,14 @@
 
 enum { LONGEST_HOST = 255 };
 
-muster_status mu_refuse_text(const char *origin, const char *wanted, const char *value) {
-    char quoted[MU_LABEL_CAPACITY];
-    mu_text text = MU_TEXT(quoted);
-    mu_text_add_quoted(&text, value);
-    return mu_error(MUSTER_ERR_INVALID, "%s must be %s, not %s", origin, wanted, quoted);
-}
-
-static bool is_ipv6(const char *host) {
-    char digits[INET6_ADDRSTRLEN];
-    struct in6_addr address;
-    snprintf(digits, sizeof digits, "%.*s", (int)strcspn(host, "%"), host);
-    return inet_pton(AF_INET6, digits, &address) == 1;
-}
-
 static bool is_host(const char *host) {
-    struct in_addr address;
     for (const char *at = host; *at; at++) {
         if (!isalnum((unsigned char)*at) && !strchr(".-_:%", *at))
             return false;
     }
-    if (strpbrk(host, ":%"))
-        return is_ipv6(host);
-    if (!host[strspn(host, "0123456789.")]) /* a mistyped number is no name to look up */
-        return inet_pton(AF_INET, host, &address) == 1;
-    return true;
+    /* A mistyped number is no name to look up. */
+    bool is_numeric = strpbrk(host, ":%") || !host[strspn(host, "0123456789.")];
+    return !is_numeric || mu_address_parse(host, &(mu_address){.v6 = {0}});
 }
 
 void mu_endpoint_set_port(mu_endpoint *endpoint, int port) {

@@ -4,13 +4,13 @@
 
 #include "base/settings.h"
 
-enum { MU_LABEL_CAPACITY = 320 };
+enum { MU_STORE_LABEL_CAPACITY = 320 };
 
 typedef struct mu_endpoint {
     enum { MU_NO_STORE, MU_TCP_STORE, MU_LOCAL_STORE, MU_FILE_STORE } kind;
     char name[MU_PATH_CAPACITY]; /* a host, the name of an abstract socket, or a path */
     int port;
-    char label[MU_LABEL_CAPACITY]; /* for messages */
+    char label[MU_STORE_LABEL_CAPACITY]; /* for messages */
 } mu_endpoint;
 
 /* "tcp://host:port", "tcp://[ipv6]:port" or "file:///path". Port 0 passes. */
@@ -21,8 +21,5 @@ muster_status mu_endpoint_tcp(const char *host, int port, const char *origin,
 void mu_endpoint_set_port(mu_endpoint *endpoint, int port);
 /* A store that only this user's processes on this machine can reach. */
 void mu_endpoint_local(uint64_t job, mu_endpoint *endpoint);
-
-/* MUSTER_ERR_INVALID: ORIGIN must be WANTED, not "VALUE". */
-muster_status mu_refuse_text(const char *origin, const char *wanted, const char *value);
 
 #endif

@@ -27,39 +27,39 @@ static bool peek_u64(mu_bytes input, size_t offset, uint64_t *number) {
     return true;
 }
 
-static mu_framing scan_strings(mu_frame *frame, const shape *form, mu_bytes input) {
-    for (; frame->strings_seen < frame->string_count; frame->strings_seen++) {
-        bool is_key = frame->strings_seen % form->record_strings == 0;
+static mu_framing scan_strings(mu_scan *scan, const shape *form, mu_bytes input) {
+    for (; scan->strings_seen < scan->string_count; scan->strings_seen++) {
+        bool is_key = scan->strings_seen % form->record_strings == 0;
         uint64_t length = 0;
-        if (!peek_u64(input, frame->length, &length))
-            return MU_FRAME_PARTIAL;
+        if (!peek_u64(input, scan->length, &length))
+            return MU_REQUEST_PARTIAL;
         if (length > (is_key ? MU_STORE_LONGEST_KEY : MU_STORE_LONGEST_VALUE))
-            return MU_FRAME_BAD;
-        frame->length += sizeof length + length;
-        if (frame->length > MU_STORE_LONGEST_REQUEST)
-            return MU_FRAME_BAD;
+            return MU_REQUEST_BAD;
+        scan->length += sizeof length + length;
+        if (scan->length > MU_STORE_LONGEST_REQUEST)
+            return MU_REQUEST_BAD;
     }
-    if (input.length < frame->length + form->integer_bytes)
-        return MU_FRAME_PARTIAL;
-    frame->length += form->integer_bytes;
-    return MU_FRAME_WHOLE;
+    if (input.length < scan->length + form->integer_bytes)
+        return MU_REQUEST_PARTIAL;
+    scan->length += form->integer_bytes;
+    return MU_REQUEST_WHOLE;
 }
 
-mu_framing mu_frame_scan(mu_frame *frame, mu_bytes input) {
+mu_framing mu_scan_request(mu_scan *scan, mu_bytes input) {
     if (input.length == 0)
-        return MU_FRAME_PARTIAL;
+        return MU_REQUEST_PARTIAL;
     uint8_t opcode = (uint8_t)input.data[0];
     if (opcode >= MU_STORE_OPCODES)
-        return MU_FRAME_BAD;
+        return MU_REQUEST_BAD;
     const shape *form = &shapes[opcode];
-    if (frame->length == 0) {
+    if (scan->length == 0) {
         uint64_t records = 1;
         if (form->is_list && !peek_u64(input, sizeof opcode, &records))
-            return MU_FRAME_PARTIAL;
+            return MU_REQUEST_PARTIAL;
         if (records > MU_STORE_LONGEST_LIST)
-            return MU_FRAME_BAD;
-        frame->length = sizeof opcode + (form->is_list ? sizeof records : 0);
-        frame->string_count = records * form->record_strings;
+            return MU_REQUEST_BAD;
+        scan->length = sizeof opcode + (form->is_list ? sizeof records : 0);
+        scan->string_count = records * form->record_strings;
     }
-    return scan_strings(frame, form, input);
+    return scan_strings(scan, form, input);
 }

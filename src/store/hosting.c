@@ -86,8 +86,7 @@ static muster_status explain_failure(const mu_endpoint *endpoint, int failure) {
                         "cannot host the store at %s: that is no address of this machine",
                         endpoint->label);
     errno = failure;
-    bool is_shortage = failure == EMFILE || failure == ENFILE || failure == ENOMEM;
-    return mu_error_errno(is_shortage ? MUSTER_ERR_SYSTEM : MUSTER_ERR_RENDEZVOUS,
+    return mu_error_errno(mu_is_shortage(failure) ? MUSTER_ERR_SYSTEM : MUSTER_ERR_RENDEZVOUS,
                           "cannot host the store at %s", endpoint->label);
 }
 

@@ -17,7 +17,7 @@ static muster_status check_options(const muster_options *options, bool joiner) {
     if (options->name && strlen(options->name) > MU_LONGEST_NAME)
         return mu_error(MUSTER_ERR_INVALID, "a group's name has at most %d bytes", MU_LONGEST_NAME);
     if (joiner && (options->rank != 0 || options->world_size != 0))
-        return mu_error(MUSTER_ERR_INVALID, "to join a group, rank and world_size must be 0");
+        return mu_error(MUSTER_ERR_INVALID, "a joiner is given its rank and size; leave them 0");
     if (options->world_size < 0 || options->world_size > MU_LARGEST_WORLD)
         return mu_error(MUSTER_ERR_INVALID, "world_size must be from 0 to %d, not %d",
                         MU_LARGEST_WORLD, options->world_size);

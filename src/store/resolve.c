@@ -5,7 +5,6 @@
 #include "base/settings.h"
 #include "base/thread.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -22,27 +21,10 @@ static mu_address address_from(const struct sockaddr *source) {
     return address;
 }
 
-static bool is_loopback(const mu_address *address) {
-    if (address->any.sa_family == AF_INET6)
-        return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
-    return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-}
-
 static bool add_numeric(const char *host, mu_addresses *addresses) {
-    char digits[INET6_ADDRSTRLEN];
-    const char *zone = strchr(host, '%');
-    mu_address address = {.v6 = {0}};
-    snprintf(digits, sizeof digits, "%.*s", (int)strcspn(host, "%"), host);
-    if (inet_pton(AF_INET, host, &address.v4.sin_addr) == 1) {
-        address.v4.sin_family = AF_INET;
-    } else if (inet_pton(AF_INET6, digits, &address.v6.sin6_addr) == 1) {
-        address.v6.sin6_family = AF_INET6;
-        address.v6.sin6_scope_id = zone ? if_nametoindex(zone + 1) : 0;
-    } else {
-        return false;
-    }
-    addresses->list[addresses->count++] = address;
-    return true;
+    bool is_numeric = mu_address_parse(host, &addresses->list[addresses->count]);
+    addresses->count += is_numeric;
+    return is_numeric;
 }
 
 /* getaddrinfo cannot be interrupted, so it runs on a thread that the caller may abandon. */
@@ -72,7 +54,7 @@ static void *run_lookup(void *arg) {
         for (struct addrinfo *at = results; at && found->count < MU_MOST_ADDRESSES;
              at = at->ai_next)
             found->list[found->count++] = address_from(at->ai_addr);
-        found->is_loopback_alias = is_loopback(&found->list[0]);
+        found->is_loopback_alias = mu_address_is_loopback(&found->list[0]);
         freeaddrinfo(results);
     }
     job->finished = true;

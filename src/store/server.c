@@ -27,7 +27,7 @@ enum { CROWD = 256, BATCH = 256, READ_SIZE = 65536 };
 
 typedef struct connection {
     mu_session session;
-    mu_frame frame;
+    mu_scan scan;
     mu_list link;
     int64_t accepted_at;
     size_t sent; /* of session.output */
@@ -119,14 +119,14 @@ static bool execute_requests(mu_server *server, connection *client) {
     size_t done = 0;
     while (done < input->length && !is_backed_up(client)) {
         mu_bytes rest = {input->data + done, input->length - done};
-        mu_framing framing = mu_frame_scan(&client->frame, rest);
-        if (framing == MU_FRAME_PARTIAL)
+        mu_framing framing = mu_scan_request(&client->scan, rest);
+        if (framing == MU_REQUEST_PARTIAL)
             break;
-        if (framing == MU_FRAME_BAD ||
+        if (framing == MU_REQUEST_BAD ||
             !mu_service_execute(&server->service, &client->session, rest.data))
             return false;
-        done += client->frame.length;
-        client->frame = (mu_frame){0};
+        done += client->scan.length;
+        client->scan = (mu_scan){0};
     }
     mu_buffer_consume(input, done);
     if (input->length == 0 && !input->failed)

@@ -220,7 +220,7 @@ static muster_status await_keys(call *made, int64_t wait_ms) {
     client->patience = patience_of(made->store);
     if (status != MUSTER_PENDING || wait_ms >= 0)
         return status;
-    char key[MU_LABEL_CAPACITY];
+    char key[MU_STORE_LABEL_CAPACITY];
     mu_text text = MU_TEXT(key);
     mu_text_add_quoted(&text, made->keys.names[0] + 1);
     return mu_error(MUSTER_ERR_TIMEOUT, "key %s%s did not appear in the store at %s", key,
