@@ -88,7 +88,13 @@ muster_status mu_meeting_blame_host(const mu_rendezvous *rendezvous, muster_stat
 
 muster_status mu_meeting_add(mu_rendezvous *rendezvous, mu_key key, int64_t amount,
                              int64_t *total) {
-    return rendezvous->client->calls->add(rendezvous->client, key.text, amount, total);
+    MU_TRY(rendezvous->client->calls->add(rendezvous->client, key.text, amount, total));
+    /* These counters start at 0 and only rise, so any other sum is somebody else's doing. */
+    if (*total >= amount && *total < INT64_MAX / 2)
+        return MUSTER_OK;
+    *total = 0;
+    return mu_error(MUSTER_ERR_RENDEZVOUS, "the store at %s holds a damaged counter",
+                    rendezvous->site.endpoint.label);
 }
 
 muster_status mu_meeting_set(mu_rendezvous *rendezvous, mu_key key, mu_bytes value) {

@@ -219,3 +219,18 @@ RANKS_TEST(a_withdrawn_application_is_passed_over, 2) {
     job_sync();
     end(&own);
 }
+
+TEST(a_damaged_counter_is_refused) {
+    static const int64_t values[] = {INT64_MIN, -1, INT64_MAX - 1};
+    muster_store *store = NULL;
+    CHECK_OK(muster_store_serve("tcp://127.0.0.1:0", &store));
+    for (size_t i = 0; i < MU_LENGTH(values); i++) {
+        CHECK_OK(muster_store_remove(store, "muster/1/0/0:/0/ticket/0"));
+        CHECK_OK(muster_store_add(store, "muster/1/0/0:/0/ticket/0", values[i], NULL));
+        opening own = begin(MUSTER_OPTIONS(.store = store, .world_size = 2), false, 0);
+        own.timeout_ms = BRIEF_MS;
+        CHECK_ERROR(meet(&own), MUSTER_ERR_RENDEZVOUS, "damaged counter");
+        end(&own);
+    }
+    muster_store_close(store);
+}
