@@ -1,5 +1,7 @@
 /* What a wire between machines must do when its ends are idle, leaving or broken. */
 #include "base/compiler.h"
+#include "group/group.h"
+#include "host/ucx/parcel.h"
 #include "network/machines.h"
 
 #include <signal.h>
@@ -124,4 +126,22 @@ MACHINES_TEST(a_death_in_mid_collective_is_named, "abc") {
     CHECK(munmap(data, LARGE) == 0);
     muster_work_release(work);
     CHECK_STATUS(muster_group_close(group), MUSTER_ERR_PEER_LOST);
+}
+
+static void offer_by_link(int rank) {
+    muster_group *group = job_open(NULL);
+    mu_envelope offer = {
+        .frame = {{.count = 8, .dtype = MUSTER_U8}, .size = 8, .type = MU_FRAME_OFFER}};
+    job_sync();
+    if (rank == 0)
+        mu_health_send(group->health, 1, MU_TOPIC_HOST, &offer, sizeof offer);
+    CHECK_ERROR(muster_recv(group, (char[8]){0}, 8, MUSTER_U8, !rank, NULL), MUSTER_ERR_SYSTEM,
+                "makes no sense");
+    muster_group_close(group);
+}
+
+/* Such a frame comes only by UCX, which the receive would then be handed to. */
+TEST(an_offer_over_a_control_link_is_refused) {
+    setenv("MUSTER_UCX_LIBRARY", "/absent", 1);
+    machines_run("ab", offer_by_link);
 }

@@ -152,7 +152,7 @@ static void receive_by_link(void *arg, int peer, const void *data, size_t length
     mu_envelope envelope = {.sender = -1};
     size_t head = MU_MIN(length, sizeof envelope);
     memcpy(&envelope, data, head);
-    envelope.sender = head == sizeof envelope ? peer : -1;
+    envelope.sender = head == sizeof envelope && !needs_ucx(&envelope.frame) ? peer : -1;
     mu_ledger_lock(remote->ledger);
     accept_frame(remote, &envelope, (const char *)data + head, length - head);
     mu_remote_settle_and_unlock(remote);
