@@ -4,12 +4,14 @@
 #include "gpu/harness.h"
 #include "network/machines.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define NO_UCX "/nonexistent/libucp.so.0"
@@ -65,20 +67,56 @@ MACHINES_TEST(signals_code_and_environment_stay_as_they_were, "ab") {
     check_state(&before);
 }
 
-MACHINES_TEST(its_complaints_go_into_the_error_and_not_to_stdout, "ab") {
+static void capture_stdout(void) {
+    CHECK(dup2(memfd_create("stdout", MFD_CLOEXEC), STDOUT_FILENO) >= 0);
+}
+
+static void check_stdout_is_empty(void) {
     struct stat written;
+    fflush(stdout);
+    CHECK(fstat(STDOUT_FILENO, &written) == 0);
+    CHECK_EQ(written.st_size, 0);
+}
+
+MACHINES_TEST(its_complaints_go_into_the_error_and_not_to_stdout, "ab") {
     int32_t value = 0;
-    int output = memfd_create("stdout", MFD_CLOEXEC);
-    CHECK(dup2(output, STDOUT_FILENO) >= 0);
+    capture_stdout();
     setenv("UCX_NET_DEVICES", "no-such-device", 1);
     muster_group *group = job_open(NULL);
     job_sync();
     CHECK_ERROR(muster_all_reduce(group, &value, &value, 1, MUSTER_I32, MUSTER_SUM, NULL),
                 MUSTER_ERR_SYSTEM, "UCX cannot", "UCX_NET_DEVICES");
     muster_group_close(group);
-    fflush(stdout);
-    CHECK(fstat(output, &written) == 0);
-    CHECK_EQ(written.st_size, 0);
+    check_stdout_is_empty();
+}
+
+/* As in an MPI program. UCX's log then goes to stdout, where muster's settings must draw no word.
+ */
+MACHINES_TEST(a_program_that_loaded_it_first_hears_no_complaint, "ab") {
+    const char *named = getenv("MUSTER_UCX_LIBRARY");
+    setenv("UCX_MEM_EVENTS", "n", 1); /* its hooks and the sanitizers' do not mix */
+    setenv("UCX_MEM_MMAP_HOOK_MODE", "none", 1);
+    capture_stdout();
+    CHECK(dlopen(named && *named ? named : "libucp.so.0", RTLD_NOW));
+    muster_group *group = job_open(NULL);
+    check_sum(group, 1000);
+    CHECK_OK(muster_group_close(group));
+    check_stdout_is_empty();
+}
+
+/* UCX's own thread does not come along, and the child would share its descriptors. */
+MACHINES_TEST(a_child_forked_while_it_runs_is_told_so, "ab") {
+    muster_group *group = job_open(NULL);
+    char text[256];
+    int status = 0;
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK_ERROR(muster_probe("ucx", text, sizeof text), MUSTER_ERR_SYSTEM, "forked");
+        _exit(EXIT_SUCCESS);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    check_sum(group, 1000);
+    CHECK_OK(muster_group_close(group));
 }
 
 static void live_without_ucx(int rank) {

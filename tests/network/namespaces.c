@@ -86,6 +86,13 @@ void namespaces_enter(char machine) {
     CHECK(mount_own_sysfs());
 }
 
+void namespaces_bridge(char machine) {
+    CHECK(ip(machines[machine - 'a'],
+             "address flush dev eth1\nlink add br0 up type bridge\nlink set eth1 master br0\n"
+             "address add 198.51.100.%d/24 dev br0\n",
+             machine - 'a' + 1));
+}
+
 void namespaces_cut(char machine) {
     CHECK(ip(switches, "link set port%d-0 nomaster\n", machine - 'a'));
 }

@@ -13,6 +13,8 @@
 void namespaces_create(char last);
 /* Inside a rank, before it has threads. */
 void namespaces_enter(char machine);
+/* Moves eth1's address to a bridge, br0, as on a host of virtual machines. */
+void namespaces_bridge(char machine);
 /* Unplugs the machine's eth0 at the switch, so that its packets vanish. */
 void namespaces_cut(char machine);
 /* By this machine. */

@@ -12,6 +12,7 @@
 static const char placement[] = "aabcc";
 static const char *master;
 static const char *ucx_devices;
+static bool has_bridges;
 static void (*rank_body)(muster_group *group, int rank);
 
 static void be_rank(int rank) {
@@ -23,6 +24,8 @@ static void be_rank(int rank) {
 static void run(const char *address, void (*body)(muster_group *group, int rank)) {
     machines_need_ucx();
     namespaces_create('c');
+    for (char machine = 'a'; has_bridges && machine <= 'c'; machine++)
+        namespaces_bridge(machine);
     unsetenv("UCX_NET_DEVICES");
     if (ucx_devices)
         setenv("UCX_NET_DEVICES", ucx_devices, 1);
@@ -59,6 +62,13 @@ static void check_data_takes_eth1(muster_group *group, int rank) {
 
 TEST(muster_interface_steers_the_data) {
     setenv("MUSTER_INTERFACE", "eth1", 1);
+    run(NAMESPACES_FIRST_V4, check_data_takes_eth1);
+}
+
+/* From 1.16 on, UCX passes over bridges unless it is told otherwise. */
+TEST(the_interface_may_be_a_bridge) {
+    has_bridges = true;
+    setenv("MUSTER_INTERFACE", "br0", 1);
     run(NAMESPACES_FIRST_V4, check_data_takes_eth1);
 }
 

@@ -12,7 +12,7 @@
 enum { MU_UCP_MAJOR = 1, MU_UCP_MINOR = 13 };
 
 typedef int8_t mu_ucs_status;
-enum { MU_UCS_OK = 0, MU_UCS_IN_PROGRESS = 1, MU_UCS_LAST_ERROR = -100 };
+enum { MU_UCS_OK = 0, MU_UCS_IN_PROGRESS = 1, MU_UCS_BUSY = -15, MU_UCS_LAST_ERROR = -100 };
 
 /* A call that may finish later returns NULL, an error in the shape of a pointer, or a request. */
 static inline mu_ucs_status mu_ucs_status_of(const void *result) {

@@ -5,15 +5,13 @@
 #include "host/ucx/guest.h"
 
 #include "base/error.h"
+#include "host/ucx/devices.h"
 
 #include <dlfcn.h>
-#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#define RDMA_FOLDER "/sys/class/infiniband/"
 
 typedef struct restraint {
     const char *variable;
@@ -36,19 +34,6 @@ static const restraint restraints[] = {
 /* Never released, since any thread may be reading it. */
 static char **copy;
 
-size_t mu_text_add_rdma_ports(mu_text *text) {
-    glob_t ports;
-    if (glob(RDMA_FOLDER "*/ports/*", 0, NULL, &ports) != 0)
-        return 0;
-    size_t count = ports.gl_pathc;
-    for (size_t i = 0; i < count; i++) {
-        const char *device = ports.gl_pathv[i] + strlen(RDMA_FOLDER);
-        mu_text_add(text, ",%.*s:%s", (int)strcspn(device, "/"), device, strrchr(device, '/') + 1);
-    }
-    globfree(&ports);
-    return count;
-}
-
 static size_t count_entries(char *const *entries) {
     size_t count = 0;
     while (entries && entries[count])
@@ -57,9 +42,7 @@ static size_t count_entries(char *const *entries) {
 }
 
 static muster_status add_restraints(void) {
-    char ports[8];
-    mu_text unused = MU_TEXT(ports);
-    bool has_rdma = mu_text_add_rdma_ports(&unused) > 0;
+    bool has_rdma = mu_machine_has_rdma();
     size_t count = count_entries(environ);
     /* After an attempt that failed, the last copy has room again. */
     if (!copy || environ != copy) {

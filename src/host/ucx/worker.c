@@ -259,7 +259,10 @@ mu_message *mu_ucx_take_finished(mu_ucx *ucx) {
 }
 
 int mu_ucx_arm(mu_ucx *ucx) {
-    return mu_ucp.ucp_worker_arm(ucx->worker) == MU_UCS_OK ? ucx->event_fd : -1;
+    mu_ucs_status status = mu_ucp.ucp_worker_arm(ucx->worker);
+    if (status != MU_UCS_OK && status != MU_UCS_BUSY)
+        report_unknown(ucx, status);
+    return status == MU_UCS_OK ? ucx->event_fd : -1;
 }
 
 /* ---- Closing ---- */
@@ -304,7 +307,7 @@ void mu_ucx_close(mu_ucx *ucx) {
         mu_ucp.ucp_worker_destroy(ucx->worker);
     }
     if (ucx->context)
-        mu_ucp.ucp_cleanup(ucx->context);
+        mu_ucx_context_close(ucx->context);
     mu_parcels_free(&ucx->busy);
     mu_parcel_pool_free(&ucx->spare);
     free(ucx);
