@@ -6,6 +6,7 @@ prefix=$(realpath "${1:?usage: check.sh PREFIX}")
 source "$(dirname "$0")/scratch.sh"
 
 cp -r "$prefix" "$scratch/moved"
+chmod -R a+rX moved
 export PATH=$scratch/moved/bin:$PATH
 PKG_CONFIG_PATH=$(dirname "$(find "$scratch/moved" -name muster.pc)")
 export PKG_CONFIG_PATH

@@ -3,7 +3,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cp -r "$(dirname "${BASH_SOURCE[0]}")/project" "$scratch"
 cd "$scratch"
-[[ $EUID != 0 ]] || chown nobody .
+[[ $EUID != 0 ]] || chown -R nobody .
 
 as_user() {
     if [[ $EUID = 0 ]]; then

@@ -1,0 +1,26 @@
+# run.sh builds these with clang. Other builds only list them, for clang-tidy.
+file(GLOB targets CONFIGURE_DEPENDS *.c)
+set(includes ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
+if(NOT MUSTER_SANITIZE MATCHES fuzzer)
+  add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL ${targets})
+  target_include_directories(fuzz_targets PRIVATE ${includes})
+  return()
+endif()
+
+# The reduction kernels and the GPU backend parse nothing, and take most of the time to compile.
+set(patterns src/base/*.c src/store/*.c src/op/*.c src/health/*.c src/host/*.c src/host/ucx/*.c
+             src/host/network/remote.c src/host/network/greeting.c src/host/network/watcher.c
+             src/group/options.c cli/common/*.c cli/trace/*.c cli/bench/sizes.c)
+list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
+file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+add_library(fuzzed STATIC EXCLUDE_FROM_ALL ${sources})
+target_include_directories(fuzzed PUBLIC ${includes})
+
+add_custom_target(fuzzers)
+foreach(source ${targets})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(fuzz_${name} PRIVATE fuzzed m)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer LINKER:--wrap=connect)
+  add_dependencies(fuzzers fuzz_${name})
+endforeach()
