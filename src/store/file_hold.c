@@ -34,8 +34,12 @@ static int64_t count_of(const mu_journal *journal, const char *key) {
 
 static muster_status count_users(mu_journal *journal, int64_t change) {
     int64_t total = 0;
-    MU_TRY(mu_journal_add(journal, OWN_USERS_KEY, change, &total));
-    return mu_journal_add(journal, ALL_USERS_KEY, change, &total);
+    if (mu_journal_add(journal, OWN_USERS_KEY, change, &total) == MUSTER_OK &&
+        mu_journal_add(journal, ALL_USERS_KEY, change, &total) == MUSTER_OK)
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_RENDEZVOUS,
+                    "the store at %s has a damaged count of its users; remove the file",
+                    journal->endpoint->label);
 }
 
 static bool has_foreign_users(const mu_journal *journal) {
@@ -69,6 +73,13 @@ static muster_status clear_stale(mu_journal *journal) {
                     journal->endpoint->label);
 }
 
+static muster_status count_in(mu_journal *journal, bool is_alone) {
+    if (is_alone && count_of(journal, OWN_USERS_KEY) > 0)
+        MU_TRY(clear_stale(journal));
+    mu_journal_put(journal, MU_JOURNAL_FORMAT_KEY, mu_bytes_of(FORMAT));
+    return count_users(journal, 1);
+}
+
 static muster_status enrol(mu_journal *journal, int *hold) {
     const mu_endpoint *endpoint = journal->endpoint;
     mu_bytes format = mu_table_get(&journal->table, mu_bytes_of(MU_JOURNAL_FORMAT_KEY));
@@ -81,10 +92,10 @@ static muster_status enrol(mu_journal *journal, int *hold) {
     if (*hold < 0 || flock(*hold, LOCK_SH | LOCK_NB))
         return mu_error_errno(MUSTER_ERR_RENDEZVOUS, "cannot lock the .live file beside %s",
                               endpoint->label);
-    if (is_alone && count_of(journal, OWN_USERS_KEY) > 0)
-        MU_TRY(clear_stale(journal));
-    mu_journal_put(journal, MU_JOURNAL_FORMAT_KEY, mu_bytes_of(FORMAT));
-    return count_users(journal, 1);
+    muster_status status = count_in(journal, is_alone);
+    if (status != MUSTER_OK && is_alone)
+        unlink(lock_path_of(endpoint).text);
+    return status;
 }
 
 static muster_status withdraw(mu_journal *journal, int *hold) {

@@ -106,6 +106,13 @@ TEST(a_file_that_is_no_store_is_left_alone) {
     CHECK_ERROR(try_open(0, &(muster_store *){NULL}), MUSTER_ERR_RENDEZVOUS, strerror(ENOENT));
 }
 
+TEST(a_damaged_count_of_users_is_refused_and_no_lock_is_left) {
+    append_record("muster/users", "many");
+    CHECK_ERROR(try_open(0, &(muster_store *){NULL}), MUSTER_ERR_RENDEZVOUS, "damaged", "remove");
+    CHECK_EQ(unlink(peer_file_path()), 0);
+    CHECK_EQ(rmdir(test_folder()), 0);
+}
+
 TEST(a_later_format_is_refused) {
     append_record("muster/format", "2");
     CHECK_ERROR(try_open(0, &(muster_store *){NULL}), MUSTER_ERR_RENDEZVOUS, "not in format 1");
