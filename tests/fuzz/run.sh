@@ -13,6 +13,7 @@ cmake -S "$here/../.." -B "$build" -DCMAKE_C_COMPILER=clang -DMUSTER_WERROR=ON \
     -DCMAKE_BUILD_TYPE=Fuzz -DCMAKE_C_FLAGS_FUZZ="${FUZZ_FLAGS:--O1} -gline-tables-only" \
     -DMUSTER_SANITIZE=fuzzer-no-link,address,undefined >/dev/null
 cmake --build "$build" --parallel "$(nproc)" --target fuzzers >/dev/null
+"$here/seeds.py" "$build/corpus"
 
 fuzz() {
     local seeds=()
