@@ -103,6 +103,10 @@ const char *muster_op_name(muster_op op);
 
 #define MUSTER_CHECK_NAN 1u     /* muster_options.flags: refuse inputs that hold a NaN */
 #define MUSTER_HIGH_PRIORITY 2u /* muster_options.flags: high-priority CUDA side streams */
+/* muster_options.flags: the other ranks are the default group of a stock PyTorch job with
+ * backend="nccl". Calls are not compared, no culprit is named, and a peer's abort may go unseen. */
+#define MUSTER_TORCH_LAZY 4u  /* they call init_process_group without device_id */
+#define MUSTER_TORCH_EAGER 8u /* with it */
 
 /* In both option structs zero is the default, and `size` lets fields be appended later. The
  * initialisers below set it. */
@@ -115,7 +119,7 @@ typedef struct muster_options {
     int world_size;     /* 0: rank and size from the launcher; with no launcher, a group of one */
     const char *device; /* "cpu" (default), "cuda" (by local rank), "cuda:N" */
     int64_t timeout_ms; /* deadline of every operation, forming the group included */
-    uint32_t flags;     /* MUSTER_CHECK_NAN, MUSTER_HIGH_PRIORITY */
+    uint32_t flags;     /* MUSTER_CHECK_NAN, MUSTER_HIGH_PRIORITY, MUSTER_TORCH_* */
     int min_ctas;       /* bounds on the thread blocks of NCCL's kernels; 0: NCCL's choice */
     int max_ctas;
 } muster_options;

@@ -122,6 +122,7 @@ struct mu_gpu {
     mu_nccl_comm *inherited;
     mu_nccl_id *ids;
     int id_count;
+    mu_rendezvous *rendezvous; /* where the ids are, if the other ranks are PyTorch's */
 };
 
 /* ---- gpu.c ---- */

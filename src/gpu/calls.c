@@ -50,6 +50,8 @@ static bool is_made_of_transfers(mu_kind kind) {
  * each peer with a block, whatever its size. */
 static uint64_t add_route(uint64_t hash, const mu_op *op) {
     mu_signature signature = op->signature;
+    if (mu_kind_is_transfer(signature.kind))
+        hash = mu_hash_word(hash, op->peer);
     if (is_made_of_transfers(signature.kind)) {
         signature.count = signature.count > 0;
         signature.digest = 0;
@@ -144,6 +146,13 @@ static muster_status issue_for_each_rank(const call *c) {
     return MUSTER_OK;
 }
 
+/* A transfer's peer in its communicator. Only the collective lane has a barrier word. */
+static int other_end(const mu_op *op, const void *barrier_word) {
+    if (!op->ledger->peers)
+        return op->signature.kind == MU_SEND ? MU_RECEIVER : MU_SENDER;
+    return barrier_word ? op->peer : op->peer > op->ledger->rank;
+}
+
 static muster_status issue_one(const call *c, void *barrier_word) {
     const mu_signature *signature = &c->op->signature;
     mu_block whole = {0, signature->count};
@@ -156,9 +165,9 @@ static muster_status issue_one(const call *c, void *barrier_word) {
         return MUSTER_OK;
     switch (signature->kind) {
     case MU_SEND:
-        return send_block(c, whole, MU_RECEIVER);
+        return send_block(c, whole, other_end(c->op, barrier_word));
     case MU_RECV:
-        return receive_block(c, whole, MU_SENDER);
+        return receive_block(c, whole, other_end(c->op, barrier_word));
     case MU_BROADCAST:
         return broadcast_block(c, whole, signature->root);
     case MU_REDUCE:

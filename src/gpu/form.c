@@ -3,6 +3,7 @@
 #include "gpu/backend.h"
 
 #include "base/hash.h"
+#include "gpu/mixed.h"
 #include "op/progress.h"
 
 #include <stdlib.h>
@@ -58,6 +59,8 @@ static muster_status await_handshake(mu_lane *lane) {
 static muster_status set_up_pair(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     int role = lane->kind == MU_LANE_SEND ? MU_SENDER : MU_RECEIVER;
+    if (gpu->ledger->peers)
+        return mu_mixed_connect(lane);
     if (role == MU_SENDER) {
         MU_TRY(MU_NCCL(&gpu->nccl, ncclGetUniqueId, &lane->id));
         mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, &lane->id, sizeof lane->id);
@@ -74,6 +77,8 @@ static muster_status set_up_pair(mu_lane *lane) {
 static muster_status set_up_collectives(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     MU_TRY(MU_CUDA(&gpu->cuda, cuMemAlloc_v2, &lane->barrier_word, sizeof(float)));
+    if (gpu->ledger->peers)
+        return mu_mixed_connect(lane);
     if (gpu->ids)
         return mu_comm_init(&lane->comm, gpu->ledger->size, gpu->ledger->rank, gpu->ids,
                             gpu->id_count);

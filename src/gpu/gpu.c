@@ -51,6 +51,7 @@ void mu_gpu_destroy(mu_gpu *gpu) {
         mu_lane_free(MU_CONTAINER(node, mu_lane, link));
     if (gpu->has_context)
         gpu->cuda.cuDevicePrimaryCtxRelease_v2(gpu->cuda.device);
+    mu_rendezvous_release(gpu->rendezvous);
     free(gpu->ids);
     free(gpu);
 }

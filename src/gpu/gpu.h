@@ -6,6 +6,7 @@
 #define MU_GPU_GPU_H
 
 #include "health/health.h"
+#include "store/rendezvous.h"
 
 typedef struct mu_gpu mu_gpu;
 
@@ -23,6 +24,8 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
 /* On the forming thread, once the ranks have met. Returns when the group's communicator works, or
  * promptly once the group has failed. The caller fails the group with any error that it returns. */
 muster_status mu_gpu_form(mu_gpu *gpu);
+/* Instead, if the other ranks are PyTorch's. */
+muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patience patience);
 /* Every rank of the parent calls this, in the order of its collectives and before the child forms,
  * so that the child's communicator is split from the parent's. `child` is NULL for no color. Does
  * not block; the parent's close waits for the split. */

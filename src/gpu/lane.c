@@ -171,7 +171,8 @@ static mu_lane *find_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
 }
 
 static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
-    size_t routes = kind == MU_LANE_COLLECTIVE && gpu->ledger->size > 1 ? MU_ROUTE_COUNT : 0;
+    bool connects_late = kind == MU_LANE_COLLECTIVE || gpu->ledger->peers;
+    size_t routes = connects_late && gpu->ledger->size > 1 ? MU_ROUTE_COUNT : 0;
     mu_lane *lane = calloc(1, sizeof *lane + routes * sizeof *lane->routes);
     if (!lane)
         return NULL;

@@ -1,19 +1,23 @@
 /* The caller's side: checking a call, and submitting it here or handing it to its lane. */
 #include "gpu/backend.h"
 
+#include "gpu/mixed.h"
 #include "op/progress.h"
 
 #define FP8_COMPUTE_MAJOR 9
 
-/* Each transfer of a batch is a task, on its own lane. Any other call is one task. */
+/* Each transfer of a batch is a task, on its own lane, except among PyTorch's ranks. Any other call
+ * is one task. */
 static mu_op *first_unit(mu_op *op) {
-    return op->signature.kind == MU_BATCH ? op->first_child : op;
+    return op->signature.kind == MU_BATCH && !op->ledger->peers ? op->first_child : op;
 }
 
 #define EACH_UNIT(unit, op) \
     for (mu_op * (unit) = first_unit(op); (unit); (unit) = mu_next_entry((op), unit))
 
 static mu_lane_kind lane_kind(const mu_gpu *gpu, const mu_op *unit) {
+    if (gpu->ledger->peers)
+        return mu_mixed_lane_kind(unit);
     if (!mu_kind_is_transfer(unit->signature.kind))
         return MU_LANE_COLLECTIVE;
     if (unit->peer == gpu->ledger->rank)
@@ -35,6 +39,8 @@ static muster_status check_fp8(mu_gpu *gpu) {
 
 static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured) {
     MU_TRY(mu_calls_check(&entry->signature));
+    if (gpu->ledger->peers)
+        MU_TRY(mu_mixed_check(entry));
     if (mu_calls_need_fp8(&entry->signature) && gpu->ledger->size > 1)
         MU_TRY(check_fp8(gpu));
     /* Memory that a graph allocates does not exist until the graph runs. */

@@ -1,4 +1,5 @@
 /* The transfers and collectives of the API. Each only names its arguments. */
+#include "group/mixed.h"
 #include "group/post.h"
 
 #define POST(...) mu_post(group, &(mu_arguments){.dtype = dtype, __VA_ARGS__}, call)
@@ -145,6 +146,7 @@ static muster_status check_registration(const muster_group *group, const void *d
     MU_TRY(mu_group_check(group));
     if (!group->gpu)
         return mu_error(MUSTER_ERR_UNSUPPORTED, "only a GPU group registers buffers");
+    MU_TRY(mu_mixed_refuse(group, "registered buffer"));
     return data ? MUSTER_OK : mu_error(MUSTER_ERR_INVALID, "the buffer is NULL");
 }
 

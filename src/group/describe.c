@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "group/mixed.h"
 
 #include <stdlib.h>
 
@@ -21,6 +22,8 @@ static muster_status read_call(const muster_group *group, const muster_call *cal
     REFUSE_IF(call->source && kind != MU_RECV, "only a lone recv takes a source");
     if (group->gpu && !(call->flags & MUSTER_HOST_BUFFERS))
         op->signature.flags |= MU_ON_DEVICE;
+    else
+        MU_TRY(mu_mixed_refuse(group, "host buffers"));
     REFUSE_IF(call->stream && !mu_op_on_device(op), "host buffers take no stream");
     op->has_handle = call->work != NULL;
     op->source = call->source;

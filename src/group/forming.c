@@ -2,7 +2,7 @@
  * or the group has failed. */
 #include "base/clock.h"
 #include "base/log.h"
-#include "group/group.h"
+#include "group/mixed.h"
 
 #include <stdio.h>
 
@@ -74,7 +74,9 @@ static muster_status set_up_backends(muster_group *group) {
 static void *form(void *arg) {
     muster_group *group = arg;
     muster_status status = MUSTER_OK;
-    if (group->meet) {
+    if (group->ledger.peers) {
+        status = mu_mixed_form(group);
+    } else if (group->meet) {
         group->meet(group, group->meet_arg);
         status = mu_ledger_failure(&group->ledger);
     } else if (!mu_health_has_met(group->health)) {
@@ -84,7 +86,7 @@ static void *form(void *arg) {
         mu_rendezvous_leave(group->rendezvous);
     }
     mu_rendezvous_release(group->rendezvous);
-    if (status == MUSTER_OK)
+    if (status == MUSTER_OK && !group->ledger.peers)
         status = set_up_backends(group);
     if (status != MUSTER_OK)
         mu_ledger_fail_here(&group->ledger, status);

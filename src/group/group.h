@@ -15,6 +15,7 @@ typedef struct mu_traits {
     int64_t timeout_ns;
     bool checks_nan;
     bool has_gpu;
+    mu_peers peers;
     mu_gpu_config gpu;
     mu_settings settings;
 } mu_traits;

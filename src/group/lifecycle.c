@@ -55,6 +55,7 @@ muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous
     self->rendezvous = mu_rendezvous_retain(rendezvous);
     self->ledger.rank = rank;
     self->ledger.size = size;
+    self->ledger.peers = traits->peers;
     self->ledger.timeout_ns = traits->timeout_ns;
     self->ledger.settings = traits->settings;
     memcpy(self->ledger.name, traits->name, sizeof self->ledger.name);

@@ -1,6 +1,7 @@
 #include "group/options.h"
 
 #include "base/clock.h"
+#include "group/mixed.h"
 
 #include <stdio.h>
 #include <strings.h>
@@ -70,7 +71,7 @@ static muster_status read_options(const muster_options *given, muster_options *o
     if (options->timeout_ms < 0)
         return mu_error(MUSTER_ERR_INVALID,
                         "timeout_ms is negative; every operation has a deadline, however far");
-    if (options->flags & ~(MUSTER_CHECK_NAN | MUSTER_HIGH_PRIORITY))
+    if (options->flags & ~(MUSTER_CHECK_NAN | MUSTER_HIGH_PRIORITY | MU_MIXED_FLAGS))
         return mu_error(MUSTER_ERR_INVALID, "flags 0x%x hold an unknown option", options->flags);
     if (options->name && strlen(options->name) >= MU_NAME_CAPACITY)
         return mu_error(MUSTER_ERR_INVALID, "the name is longer than %d bytes",
@@ -94,5 +95,8 @@ muster_status mu_options_read(const muster_options *given, bool joiner, muster_g
     MU_TRY(mu_rendezvous_create(&options, &origin->traits.settings, joiner, &origin->rendezvous,
                                 &origin->place));
     origin->traits.gpu.local_rank = origin->place.local_rank;
-    return MUSTER_OK;
+    muster_status status = mu_mixed_read_options(&options, joiner, origin);
+    if (status != MUSTER_OK)
+        mu_rendezvous_release(origin->rendezvous);
+    return status;
 }

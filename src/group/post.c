@@ -47,7 +47,7 @@ static muster_status copy_to_pool(mu_op *call, bool is_first, mu_op **op) {
 static void post_family(muster_group *group, mu_op *root, int children) {
     mu_ledger *ledger = &group->ledger;
     bool is_parent = root->signature.kind == MU_BATCH || root->signature.kind == MU_COALESCE;
-    int parts = 1 + mu_op_on_device(root);
+    int parts = !ledger->peers + mu_op_on_device(root);
     mu_op *first = is_parent ? root->first_child : root;
     if (is_parent)
         mu_ledger_post(ledger, root, MU_MAX(children, 1));
@@ -57,7 +57,8 @@ static void post_family(muster_group *group, mu_op *root, int children) {
         mu_ledger_post(ledger, op, parts);
     if (mu_op_on_device(root))
         mu_gpu_enqueue(group->gpu, root);
-    for (mu_op *op = first; op && !mu_ledger_failure(ledger); op = op->next_sibling)
+    for (mu_op *op = first; op && !ledger->peers && !mu_ledger_failure(ledger);
+         op = op->next_sibling)
         submit_to_host(group, op);
     for (mu_op *op = first; op; op = op->next_sibling)
         mu_ledger_stamp(op);

@@ -1,5 +1,6 @@
 /* Going on without the ranks that were lost, and taking in new ones. */
 #include "base/clock.h"
+#include "group/mixed.h"
 #include "group/options.h"
 #include "group/swap.h"
 
@@ -74,6 +75,7 @@ muster_status muster_group_shrink(muster_group *group, int min_size, muster_grou
         return mu_error(MUSTER_ERR_INVALID, "the place for the survivors is NULL");
     *survivors = NULL;
     MU_TRY(mu_group_check(group));
+    MU_TRY(mu_mixed_refuse(group, "shrink"));
     if (min_size < 0 || min_size > group->ledger.size)
         return mu_error(MUSTER_ERR_INVALID, "min_size %d cannot be met by a group of %d", min_size,
                         group->ledger.size);
@@ -162,6 +164,7 @@ muster_status muster_group_grow(muster_group *group, int new_size, muster_group 
         return mu_error(MUSTER_ERR_INVALID, "the place for the grown group is NULL");
     *grown = NULL;
     MU_TRY(mu_group_check(group));
+    MU_TRY(mu_mixed_refuse(group, "grow"));
     if (new_size < group->ledger.size || new_size > MOST_RANKS)
         return mu_error(MUSTER_ERR_INVALID, "new_size must be from %d to %d, not %d",
                         group->ledger.size, MOST_RANKS, new_size);

@@ -1,6 +1,7 @@
 /* Children that only their members create. The cards are swapped in the background, so that ranks
  * may create overlapping subgroups in any order. */
 #include "base/hash.h"
+#include "group/mixed.h"
 #include "group/swap.h"
 
 #include <stdlib.h>
@@ -121,6 +122,7 @@ muster_status muster_group_subgroup(muster_group *group, const int *ranks, int l
     if (child)
         *child = NULL;
     MU_TRY(mu_group_check(group));
+    MU_TRY(mu_mixed_refuse(group, "subgroup"));
     if (!child || !ranks || length < 1 || length > group->ledger.size)
         return mu_error(MUSTER_ERR_INVALID,
                         "subgroup needs a list of 1 to %d ranks, and a place for the child",

@@ -133,7 +133,7 @@ static mu_case choose_case(mu_health *health, int64_t now) {
         mu_ledger_stamp(op);
         int64_t deadline = op->posted_ns + op->timeout_ns;
         int64_t slow_ns = op->posted_ns + MU_MIN(op->timeout_ns / 4, SLOW_AT_THE_LATEST);
-        if (!health->met && op->timeout_ns >= health->ledger->timeout_ns)
+        if (!health->met && !health->ledger->peers && op->timeout_ns >= health->ledger->timeout_ns)
             deadline += TIME_TO_LIST_MISSING;
         keep_earlier(&late, MU_LATE, op, deadline - MU_MIN(op->timeout_ns / 4, LONGEST_LEAD),
                      deadline);
@@ -159,6 +159,11 @@ static int64_t turn_to_ask(const mu_health *health, const mu_case *next) {
 static void add_cause(mu_text *text, mu_health *health, const mu_case *open) {
     if (health->met)
         mu_diagnose_wait(text, health, &open->call, health->watchdog.opened_ns);
+    else if (health->ledger->peers)
+        mu_text_add(text, "the other ranks are PyTorch's, and cannot be asked why; %s",
+                    health->ledger->peers == MU_LAZY_TORCH_PEERS
+                        ? "they must make the same calls, and pass no device_id"
+                        : "they must make the same calls, and pass a device_id");
     else
         mu_text_add(text, "the group is still forming, and not all of its ranks have come");
 }

@@ -43,6 +43,9 @@ typedef struct mu_helper {
     mu_bell bell;
 } mu_helper;
 
+/* Whose the other ranks are; gpu/mixed.h tells PyTorch's two kinds apart. */
+typedef enum mu_peers { MU_MUSTER_PEERS, MU_LAZY_TORCH_PEERS, MU_EAGER_TORCH_PEERS } mu_peers;
+
 struct mu_ledger {
     mu_lock lock;
     _Atomic muster_status failure; /* once set, `verdict` is fixed and needs no lock */
@@ -54,6 +57,7 @@ struct mu_ledger {
     _Atomic int64_t spin_ns;
     int rank;
     int size;
+    mu_peers peers;
     int64_t timeout_ns;
     _Atomic int64_t no_yield_until_ns;
     mu_rough_clock clock;
