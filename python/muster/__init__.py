@@ -1,0 +1,7 @@
+"""Process groups for GPUs and CPUs. For torch.distributed, import muster.torch."""
+
+from ._group import Group, Op, Work
+from ._library import Error, Status, library
+
+__all__ = ["Error", "Group", "Op", "Status", "Work"]
+__version__: str = library.muster_version().decode()

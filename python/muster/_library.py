@@ -1,0 +1,120 @@
+"""The part of muster.h that this package calls, for ctypes."""
+
+import ctypes
+import enum
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+PACKAGE = Path(__file__).parent
+LIBRARY_PATH = PACKAGE / "lib" / "libmuster.so.0"
+ANY_RANK = NO_COLOR = -1
+HOST_BUFFERS = 1
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    PENDING = 1
+    INVALID = 2
+    UNSUPPORTED = 3
+    MISMATCH = 4
+    TIMEOUT = 5
+    PEER_LOST = 6
+    ABORTED = 7
+    RENDEZVOUS = 8
+    DEVICE = 9
+    SYSTEM = 10
+
+
+class Error(RuntimeError):
+    """A failure in muster's words. Any status from MISMATCH on has broken the group."""
+
+    def __init__(self, message: str, status: Status = Status.INVALID) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Options(ctypes.Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("rendezvous", c_char_p),
+        ("store", c_void_p),
+        ("name", c_char_p),
+        ("rank", c_int),
+        ("world_size", c_int),
+        ("device", c_char_p),
+        ("timeout_ms", c_int64),
+        ("flags", c_uint32),
+        ("min_ctas", c_int),
+        ("max_ctas", c_int),
+    ]
+
+
+class Call(ctypes.Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("work", POINTER(c_void_p)),
+        ("stream", c_void_p),
+        ("timeout_ms", c_int64),
+        ("tag", c_int),
+        ("source", POINTER(c_int)),
+        ("flags", c_uint32),
+    ]
+
+
+_RESULT, _CALL = POINTER(c_void_p), POINTER(Call)
+_ONE_BUFFER = [c_void_p, c_void_p, c_size_t, c_int]
+_TWO_BUFFERS = [c_void_p, c_void_p, c_void_p, c_size_t, c_int]
+_PARAMETERS: dict[str, list[Any]] = {
+    "group_open": [POINTER(Options), _RESULT],
+    "group_ready": [c_void_p, c_int64],
+    "group_rank": [c_void_p],
+    "group_size": [c_void_p],
+    "group_device": [c_void_p],
+    "group_parent_rank": [c_void_p, c_int],
+    "group_split": [c_void_p, c_int, c_int, _RESULT],
+    "group_abort": [c_void_p, c_char_p],
+    "group_close": [c_void_p],
+    "group_lost": [c_void_p, POINTER(c_int), c_int],
+    "group_shrink": [c_void_p, c_int, _RESULT],
+    "send": [*_ONE_BUFFER, c_int, _CALL],
+    "recv": [*_ONE_BUFFER, c_int, _CALL],
+    "barrier": [c_void_p, _CALL],
+    "broadcast": [*_ONE_BUFFER, c_int, _CALL],
+    "all_reduce": [*_TWO_BUFFERS, c_int, _CALL],
+    "reduce": [*_TWO_BUFFERS, c_int, c_int, _CALL],
+    "reduce_scatter": [*_TWO_BUFFERS, c_int, _CALL],
+    "all_gather": [*_TWO_BUFFERS, _CALL],
+    "gather": [*_TWO_BUFFERS, c_int, _CALL],
+    "scatter": [*_TWO_BUFFERS, c_int, _CALL],
+    "all_to_all": [*_TWO_BUFFERS, _CALL],
+    "work_wait": [c_void_p, c_int64],
+    "work_wait_stream": [c_void_p, c_void_p],
+    "work_release": [c_void_p],
+    "store_serve": [c_char_p, _RESULT],
+    "store_port": [c_void_p],
+}
+
+library = ctypes.CDLL(str(LIBRARY_PATH))
+for _name, _parameters in _PARAMETERS.items():
+    getattr(library, f"muster_{_name}").argtypes = _parameters
+for _name in ("version", "last_error", "dtype_name", "op_name"):
+    getattr(library, f"muster_{_name}").restype = c_char_p
+
+
+def check(status: int) -> None:
+    if status != Status.OK:
+        raise Error(library.muster_last_error().decode(errors="replace"), Status(status))
+
+
+def c_integer(value: int) -> int:
+    """ctypes would cut a larger one down without a word."""
+    if not -(2**31) <= value < 2**31:
+        raise Error(f"{value} is out of range")
+    return value
+
+
+def c_text(text: str | None) -> bytes | None:
+    if text is not None and "\0" in text:
+        raise Error(f"{text!r} holds a NUL character")
+    return None if text is None else text.encode()

@@ -1,0 +1,80 @@
+"""From PyTorch's store to a store and a name under which muster's ranks meet."""
+
+import fcntl
+import functools
+import os
+import secrets
+import socket
+import struct
+from ctypes import byref, c_void_p
+
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from .._library import c_text, check, library
+
+_SIOCGIFADDR = 0x8915
+_LONGEST_ID = 40
+
+
+def _tcp_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host and "[" not in host else f"tcp://{host}:{port}"
+
+
+def _innermost(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def own_host(store: Store) -> str:
+    """An address of this machine that the other users of the store should be able to reach."""
+    inner = _innermost(store)
+    if interface := os.environ.get("MUSTER_INTERFACE", "").strip():
+        with socket.socket() as probe:
+            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+        return socket.inet_ntoa(reply[20:24])
+    if not isinstance(inner, TCPStore):
+        return socket.gethostname()
+    routes = socket.getaddrinfo(inner.host, inner.port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = routes[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # picks the route, and sends nothing
+        return str(probe.getsockname()[0])
+
+
+@functools.cache
+def _serve(host: str, pid: int) -> int:
+    store = c_void_p()
+    check(library.muster_store_serve(c_text(_tcp_address(host, 0)), byref(store)))
+    return int(library.muster_store_port(store))
+
+
+def serve(host: str) -> int:
+    """The port of a store that this process hosts from now on."""
+    return _serve(host, os.getpid())
+
+
+def _is_launchers(store: TCPStore) -> bool:
+    names = ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR", "MASTER_PORT")
+    return [os.environ.get(name) for name in names] == ["True", store.host, str(store.port)]
+
+
+def find_address(store: Store, rank: int) -> str:
+    """Empty for the launcher's store, in which muster tells apart the attempts of a job."""
+    inner = _innermost(store)
+    if isinstance(inner, TCPStore):
+        return "" if _is_launchers(inner) else _tcp_address(inner.host, inner.port)
+    if isinstance(inner, FileStore):
+        return f"file://{os.path.abspath(inner.path)}"  # type: ignore[attr-defined]
+    # muster cannot speak to any other kind, so it only carries the address of one of muster's.
+    key = f"muster/address/{store.add(f'muster/opens/{rank}', 1)}"
+    if rank == 0:
+        host = own_host(store)
+        store.set(key, _tcp_address(host, serve(host)))
+    return store.get(key).decode()
+
+
+def agree_on_name(store: Store, group_id: str, size: int) -> str:
+    """muster sees the store without its prefixes, so a token keeps apart the jobs that share it."""
+    token = store.compare_set(f"muster/token/{size}", "", secrets.token_hex(4)).decode()
+    return f"{group_id[:_LONGEST_ID]}@{token}"

@@ -1,0 +1,14 @@
+// PyTorch's headers take most of the compiler's time, so they are read once for all the files.
+// Clang's analyzer looks into included sources only if the main file has this name.
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "interpreter.cpp"
+
+#include "backend.cpp"
+#include "buffers.cpp"
+#include "bundle.cpp"
+#include "collectives.cpp"
+#include "group.cpp"
+#include "module.cpp"
+#include "operation.cpp"
+#include "transfers.cpp"
+// NOLINTEND(bugprone-suspicious-include)

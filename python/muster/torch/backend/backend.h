@@ -1,0 +1,171 @@
+// The c10d backend. It has one muster group for CPU tensors, and opens those for CUDA tensors when
+// it learns of their device.
+#pragma once
+
+#include "bundle.h"
+
+#include <c10/util/FunctionRef.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <map>
+
+namespace muster_torch {
+
+using Tensors = std::vector<at::Tensor>;
+using TensorLists = std::vector<Tensors>;
+
+// What an operation is posted with.
+struct Call {
+    muster_group *group;
+    Buffers &buffers;
+    muster_call *options;
+};
+
+using Post = c10::function_ref<muster_status(Call)>;
+
+template <typename Item> Item &only(std::vector<Item> &list) {
+    TORCH_CHECK_VALUE(list.size() == 1, "muster takes one tensor, or list, from each rank, not ",
+                      list.size());
+    return list.front();
+}
+
+class Backend : public c10d::Backend {
+  public:
+    struct Settings : c10d::Backend::Options {
+        Settings() : Options("muster") {
+        }
+
+        bool is_high_priority = false;
+        int min_ctas = 0;
+        int max_ctas = 0;
+    };
+
+    static c10::intrusive_ptr<Backend> create(const Venue &venue, int rank, int size,
+                                              const Settings &settings);
+    // Shuts down every backend of this process; with a reason, aborts them first.
+    static void end_all(const std::string &reason);
+
+    Backend(Venue venue, int rank, int size, const Settings &settings);
+    ~Backend() override;
+
+    // ---- backend.cpp ----
+
+    void flush();
+    // Valid until the backend is shut down.
+    muster_group *host_group();
+    c10::intrusive_ptr<Settings> settings() const;
+
+    // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature
+    const std::string getBackendName() const override;
+    c10::intrusive_ptr<Options> getBackendOptions() override;
+    void setTimeout(std::chrono::milliseconds timeout) override;
+    void setSequenceNumberForGroup() override;
+    uint64_t getSequenceNumberForGroup() override;
+    void eagerConnectSingleDevice(at::Device device) override;
+    c10d::ErrorType getError() override;
+    void abort() override;
+    void shutdown() override;
+
+    bool supportsSplitting() const override;
+    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,
+                                            const std::vector<int> &ranks,
+                                            const c10::intrusive_ptr<Options> &options) override;
+    bool supportsShrinking() const override;
+    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
+                                             const c10::intrusive_ptr<Options> &options) override;
+
+    // ---- transfers.cpp ----
+
+    Work send(Tensors &tensors, int peer, int tag) override;
+    Work recv(Tensors &tensors, int peer, int tag) override;
+    Work recvAnysource(Tensors &tensors, int tag) override;
+    bool supportsCoalescing() const override;
+    void startCoalescing() override;
+    Work endCoalescing() override;
+
+    // ---- collectives.cpp ----
+
+    Work barrier(const c10d::BarrierOptions &options) override;
+    Work broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override;
+    Work allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override;
+    Work allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options) override;
+    Work allreduce_coalesced(Tensors &tensors,
+                             const c10d::AllreduceCoalescedOptions &options) override;
+    Work reduce(Tensors &tensors, const c10d::ReduceOptions &options) override;
+    Work allgather(TensorLists &outputs, Tensors &inputs,
+                   const c10d::AllgatherOptions &options) override;
+    Work _allgather_base(at::Tensor &output, at::Tensor &input,
+                         const c10d::AllgatherOptions &options) override;
+    Work allgather_coalesced(TensorLists &outputs, Tensors &inputs,
+                             const c10d::AllgatherOptions &options) override;
+    Work allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                         const c10d::AllgatherOptions &options) override;
+    Work gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOptions &options) override;
+    Work scatter(Tensors &outputs, TensorLists &inputs,
+                 const c10d::ScatterOptions &options) override;
+    Work reduce_scatter(Tensors &outputs, TensorLists &inputs,
+                        const c10d::ReduceScatterOptions &options) override;
+    Work _reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                              const c10d::ReduceScatterOptions &options) override;
+    Work reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                         const c10d::ReduceScatterOptions &options) override;
+    Work alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &output_splits,
+                       std::vector<int64_t> &input_splits,
+                       const c10d::AllToAllOptions &options) override;
+    Work alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) override;
+
+  private:
+    // A pair's group goes by the peer's rank, and the two groups of all ranks by these.
+    enum : int { HOST = -2, ALL_RANKS = -1 };
+
+    // A group that holds this rank and a peer, and the peer's rank in it.
+    struct Route {
+        int key;
+        std::shared_ptr<Group> group;
+        int peer;
+    };
+
+    struct Batch {
+        std::shared_ptr<Group> group;
+        Tensors tensors;
+        std::vector<muster_transfer> transfers; // their data is found when they are posted
+    };
+
+    std::shared_ptr<Group> open(const Venue &venue, int rank, int size,
+                                std::optional<c10::Device> device);
+    std::shared_ptr<Group> open_once(int key, c10::Device device);
+    std::shared_ptr<Group> group_on(c10::Device device);
+    Route route_to(int peer, c10::Device device);
+    std::vector<std::shared_ptr<Group>> groups();
+    std::optional<c10::Device> device();
+    c10::intrusive_ptr<Backend> make_child(const std::vector<int> &ranks,
+                                           const c10::intrusive_ptr<Options> &options);
+    void abort_with(const char *reason);
+    void close_groups();
+
+    Work transfer(bool sends, Tensors &tensors, int peer, int tag);
+    void post_batch(Batch &batch);
+    Work run(const Request &request, Post post);
+    Work run_on(const std::shared_ptr<Group> &group, const Request &request, Post post);
+
+    const Venue venue_;
+    const Settings settings_;
+    const pid_t owner_;
+    std::atomic<std::chrono::milliseconds> timeout_;
+    std::atomic<uint64_t> collectives_ = 0;
+    std::atomic<bool> is_eager_ = false;
+    const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
+    const std::shared_ptr<Group> host_;
+    c10::intrusive_ptr<Bundle> bundle_; // these two while coalescing
+    std::map<int, Batch> batches_;
+
+    std::mutex mutex_; // for the rest
+    bool is_shut_down_ = false;
+    std::optional<c10::Device> device_;
+    std::map<int, std::shared_ptr<Group>> device_groups_;
+    std::map<std::vector<int>, int> child_counts_;
+    c10::weak_intrusive_ptr<c10d::Store> last_split_store_{c10::intrusive_ptr<c10d::Store>()};
+    c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};
+};
+
+} // namespace muster_torch

@@ -1,0 +1,384 @@
+// The collectives. Each checks its tensors and names muster's arguments.
+#include "backend.h"
+
+namespace muster_torch {
+
+using c10d::OpType;
+
+// ---- Checks ----
+
+static void check_dtype(const at::Tensor &tensor, const at::Tensor &model) {
+    TORCH_CHECK_TYPE(tensor.scalar_type() == model.scalar_type(),
+                     "the tensors of this call must have one dtype, not ", model.scalar_type(),
+                     " and ", tensor.scalar_type());
+}
+
+static void check_holds(const at::Tensor &whole, int blocks, const at::Tensor &block) {
+    check_dtype(whole, block);
+    TORCH_CHECK_VALUE(whole.numel() == blocks * block.numel(), "a tensor has ", whole.numel(),
+                      " elements where ", blocks, " x ", block.numel(), " are needed");
+}
+
+static void check_list(at::TensorList list, int size, const at::Tensor &model) {
+    TORCH_CHECK_VALUE(list.size() == static_cast<size_t>(size), "the list has ", list.size(),
+                      " tensors, but the group has ", size, " ranks");
+    for (const at::Tensor &tensor : list)
+        check_dtype(tensor, model);
+}
+
+static void check_even_list(at::TensorList list, int size, const at::Tensor &block) {
+    check_list(list, size, block);
+    for (const at::Tensor &tensor : list)
+        check_holds(tensor, 1, block);
+}
+
+static void check_pairs(const Tensors &outputs, const Tensors &inputs) {
+    TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "there are ", inputs.size(), " inputs and ",
+                      outputs.size(), " outputs");
+}
+
+static bool is_even(const std::vector<size_t> &counts) {
+    return std::adjacent_find(counts.begin(), counts.end(), std::not_equal_to()) == counts.end();
+}
+
+static int root_of(int64_t root, int size) {
+    TORCH_CHECK_VALUE(root >= 0 && root < size, "the root is rank ", root,
+                      ", but the group has ranks 0 to ", size - 1);
+    return static_cast<int>(root);
+}
+
+template <typename CallOptions>
+static Request request(OpType type, const char *title, at::TensorList inputs,
+                       at::TensorList outputs, const CallOptions &options) {
+    TORCH_CHECK_VALUE(!inputs.empty() || !outputs.empty(), "the list of tensors is empty");
+    c10::Device device = (inputs.empty() ? outputs : inputs).front().device();
+    return {type, title, inputs, outputs, device, options.timeout, options.asyncOp};
+}
+
+// ---- Barrier and broadcast ----
+
+// Like NCCL's, it comes after the work that is on the current stream. Without `device_id` some
+// ranks may have no device yet, so then they meet on the host.
+Work Backend::barrier(const c10d::BarrierOptions &options) {
+    Request meeting{OpType::BARRIER, "muster:barrier", {}, {}, at::kCPU, options.timeout};
+    meeting.is_async = options.asyncOp;
+    if (auto used = device(); used && is_eager_)
+        meeting.device = *used;
+    else if (used)
+        current_stream(*used).synchronize();
+    Work work = run(meeting, [](Call call) { return muster_barrier(call.group, call.options); });
+    if (!options.asyncOp) {
+        for (const auto &earlier : backlog_->snapshot())
+            earlier->isCompleted();
+    }
+    return work;
+}
+
+Work Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) {
+    const at::Tensor &tensor = only(tensors);
+    int root = root_of(options.rootRank, size_);
+    return run(
+        request(OpType::BROADCAST, "muster:broadcast", tensors, tensors, options), [&](Call call) {
+            Elements data = elements_of(tensor);
+            void *memory = rank_ == root ? call.buffers.in(tensor) : call.buffers.out(tensor);
+            return muster_broadcast(call.group, memory, data.count, data.dtype, root, call.options);
+        });
+}
+
+// ---- Reductions ----
+
+static muster_collective reduction_in_place(Buffers &buffers, const at::Tensor &tensor,
+                                            const c10d::ReduceOp &op, bool gets_result) {
+    Elements data = elements_of(tensor);
+    muster_collective entry{MUSTER_ALL_REDUCE,        nullptr, nullptr, data.count, data.dtype,
+                            reduction_of(op, tensor), 0};
+    if (gets_result && op.op_ != c10d::ReduceOp::PREMUL_SUM) {
+        entry.in = entry.out = buffers.in_out(tensor);
+    } else {
+        entry.in = buffers.operand(tensor, op);
+        entry.out = gets_result ? buffers.out(tensor) : nullptr;
+    }
+    return entry;
+}
+
+Work Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) {
+    const at::Tensor &tensor = only(tensors);
+    if (tensor.is_sparse())
+        return allreduce_sparse(tensors, options);
+    return run(request(OpType::ALLREDUCE, "muster:all_reduce", tensors, tensors, options),
+               [&](Call call) {
+                   auto entry = reduction_in_place(call.buffers, tensor, options.reduceOp, true);
+                   return muster_all_reduce(call.group, entry.in, entry.out, entry.count,
+                                            entry.dtype, entry.op, call.options);
+               });
+}
+
+Work Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &options) {
+    const at::Tensor &tensor = only(tensors);
+    int root = root_of(options.rootRank, size_);
+    return run(request(OpType::REDUCE, "muster:reduce", tensors, tensors, options), [&](Call call) {
+        auto entry = reduction_in_place(call.buffers, tensor, options.reduceOp, rank_ == root);
+        return muster_reduce(call.group, entry.in, entry.out, entry.count, entry.dtype, entry.op,
+                             root, call.options);
+    });
+}
+
+static muster_status coalesce(Call call, size_t length,
+                              c10::function_ref<muster_collective(size_t)> make_entry) {
+    std::vector<muster_collective> entries(length);
+    for (size_t i = 0; i < length; i++)
+        entries[i] = make_entry(i);
+    return muster_coalesce(call.group, entries.data(), length, call.options);
+}
+
+Work Backend::allreduce_coalesced(Tensors &tensors,
+                                  const c10d::AllreduceCoalescedOptions &options) {
+    return run(request(OpType::ALLREDUCE_COALESCED, "muster:all_reduce", tensors, tensors, options),
+               [&](Call call) {
+                   return coalesce(call, tensors.size(), [&](size_t i) {
+                       return reduction_in_place(call.buffers, tensors[i], options.reduceOp, true);
+                   });
+               });
+}
+
+// The sizes must be known before the entries can be gathered, so it is over when it returns.
+Work Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options) {
+    at::NoGradGuard guard;
+    at::Tensor &tensor = only(tensors);
+    TORCH_CHECK_VALUE(options.reduceOp.op_ == c10d::ReduceOp::SUM,
+                      "sparse tensors can only be summed");
+    // Along the first dimension, with lengths[r] rows from rank r.
+    auto gather_rows = [&](const at::Tensor &rows, at::IntArrayRef lengths) {
+        std::vector<int64_t> shape = rows.sizes().vec();
+        shape[0] = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
+        at::Tensor all = rows.new_empty(shape);
+        TensorLists outputs{all.split_with_sizes(lengths)};
+        Tensors inputs{rows};
+        allgather(outputs, inputs, {options.timeout})->wait();
+        return all;
+    };
+    at::Tensor own = tensor.coalesce();
+    at::Tensor length = at::full(1, own._nnz(), own.indices().options());
+    at::Tensor counted = gather_rows(length, std::vector<int64_t>(size_, 1)).cpu();
+    at::IntArrayRef lengths(counted.const_data_ptr<int64_t>(), size_);
+    at::Tensor indices = gather_rows(own.indices().t(), lengths).t();
+    at::Tensor values = gather_rows(own.values(), lengths);
+    tensor.copy_(at::sparse_coo_tensor(indices, values, own.sizes(), own.options()).coalesce());
+    auto done = c10::make_intrusive<Bundle>(rank_);
+    done->add(tensors);
+    return done;
+}
+
+static muster_collective reduce_scatter_entry(Buffers &buffers, const at::Tensor &output,
+                                              const at::Tensor &input, int size,
+                                              const c10d::ReduceOp &op) {
+    check_holds(input, size, output);
+    Elements block = elements_of(output);
+    return {MUSTER_REDUCE_SCATTER,
+            buffers.operand(input, op),
+            buffers.out(output),
+            block.count,
+            block.dtype,
+            reduction_of(op, output),
+            0};
+}
+
+Work Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                                   const c10d::ReduceScatterOptions &options) {
+    return run(
+        request(OpType::_REDUCE_SCATTER_BASE, "muster:reduce_scatter", input, output, options),
+        [&](Call call) {
+            auto entry = reduce_scatter_entry(call.buffers, output, input, size_, options.reduceOp);
+            return muster_reduce_scatter(call.group, entry.in, entry.out, entry.count, entry.dtype,
+                                         entry.op, call.options);
+        });
+}
+
+Work Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                              const c10d::ReduceScatterOptions &options) {
+    check_pairs(outputs, inputs);
+    return run(request(OpType::COALESCED, "muster:reduce_scatter", inputs, outputs, options),
+               [&](Call call) {
+                   return coalesce(call, inputs.size(), [&](size_t i) {
+                       return reduce_scatter_entry(call.buffers, outputs[i], inputs[i], size_,
+                                                   options.reduceOp);
+                   });
+               });
+}
+
+Work Backend::reduce_scatter(Tensors &outputs, TensorLists &inputs,
+                             const c10d::ReduceScatterOptions &options) {
+    const at::Tensor &output = only(outputs);
+    const Tensors &blocks = only(inputs);
+    check_list(blocks, size_, output);
+    check_holds(blocks[rank_], 1, output);
+    muster_op op = reduction_of(options.reduceOp, output);
+    return run(request(OpType::REDUCE_SCATTER, "muster:reduce_scatter", blocks, outputs, options),
+               [&](Call call) {
+                   std::vector<size_t> counts = counts_of(blocks);
+                   muster_dtype dtype = elements_of(output).dtype;
+                   void *in = call.buffers.operand(blocks, options.reduceOp);
+                   void *out = call.buffers.out(output);
+                   if (is_even(counts))
+                       return muster_reduce_scatter(call.group, in, out, counts[0], dtype, op,
+                                                    call.options);
+                   return muster_reduce_scatter_v(call.group, in, out, counts.data(), dtype, op,
+                                                  call.options);
+               });
+}
+
+// ---- Gathering and scattering ----
+
+static muster_collective all_gather_entry(Buffers &buffers, void *out, const at::Tensor &input) {
+    Elements block = elements_of(input);
+    return {MUSTER_ALL_GATHER, buffers.in(input), out, block.count, block.dtype, MUSTER_SUM, 0};
+}
+
+Work Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
+                              const c10d::AllgatherOptions &options) {
+    check_holds(output, size_, input);
+    return run(request(OpType::_ALLGATHER_BASE, "muster:all_gather", input, output, options),
+               [&](Call call) {
+                   auto entry = all_gather_entry(call.buffers, call.buffers.out(output), input);
+                   return muster_all_gather(call.group, entry.in, entry.out, entry.count,
+                                            entry.dtype, call.options);
+               });
+}
+
+Work Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                              const c10d::AllgatherOptions &options) {
+    check_pairs(outputs, inputs);
+    return run(
+        request(OpType::COALESCED, "muster:all_gather", inputs, outputs, options), [&](Call call) {
+            return coalesce(call, inputs.size(), [&](size_t i) {
+                check_holds(outputs[i], size_, inputs[i]);
+                return all_gather_entry(call.buffers, call.buffers.out(outputs[i]), inputs[i]);
+            });
+        });
+}
+
+Work Backend::allgather(TensorLists &outputs, Tensors &inputs,
+                        const c10d::AllgatherOptions &options) {
+    const at::Tensor &input = only(inputs);
+    const Tensors &blocks = only(outputs);
+    check_list(blocks, size_, input);
+    check_holds(blocks[rank_], 1, input);
+    return run(request(OpType::ALLGATHER, "muster:all_gather", inputs, blocks, options),
+               [&](Call call) {
+                   std::vector<size_t> counts = counts_of(blocks);
+                   auto entry = all_gather_entry(call.buffers, call.buffers.out(blocks), input);
+                   if (is_even(counts))
+                       return muster_all_gather(call.group, entry.in, entry.out, entry.count,
+                                                entry.dtype, call.options);
+                   return muster_all_gather_v(call.group, entry.in, entry.out, counts.data(),
+                                              entry.dtype, call.options);
+               });
+}
+
+// outputs[r][i] gets inputs[i] of rank r.
+Work Backend::allgather_coalesced(TensorLists &outputs, Tensors &inputs,
+                                  const c10d::AllgatherOptions &options) {
+    Tensors all;
+    TensorLists columns(inputs.size());
+    for (const Tensors &row : outputs) {
+        check_pairs(row, inputs);
+        all.insert(all.end(), row.begin(), row.end());
+        for (size_t i = 0; i < row.size(); i++)
+            columns[i].push_back(row[i]);
+    }
+    return run(request(OpType::ALLGATHER_COALESCED, "muster:all_gather", inputs, all, options),
+               [&](Call call) {
+                   return coalesce(call, inputs.size(), [&](size_t i) {
+                       check_even_list(columns[i], size_, inputs[i]);
+                       return all_gather_entry(call.buffers, call.buffers.out(columns[i]),
+                                               inputs[i]);
+                   });
+               });
+}
+
+// The root's list, which the other ranks do not have.
+static at::TensorList blocks_at_root(TensorLists &lists, bool is_root, int size,
+                                     const at::Tensor &block) {
+    if (!is_root)
+        return {};
+    check_even_list(only(lists), size, block);
+    return lists.front();
+}
+
+Work Backend::gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOptions &options) {
+    const at::Tensor &input = only(inputs);
+    int root = root_of(options.rootRank, size_);
+    at::TensorList blocks = blocks_at_root(outputs, rank_ == root, size_, input);
+    return run(request(OpType::GATHER, "muster:gather", inputs, blocks, options), [&](Call call) {
+        Elements block = elements_of(input);
+        return muster_gather(call.group, call.buffers.in(input),
+                             rank_ == root ? call.buffers.out(blocks) : nullptr, block.count,
+                             block.dtype, root, call.options);
+    });
+}
+
+Work Backend::scatter(Tensors &outputs, TensorLists &inputs, const c10d::ScatterOptions &options) {
+    const at::Tensor &output = only(outputs);
+    int root = root_of(options.rootRank, size_);
+    at::TensorList blocks = blocks_at_root(inputs, rank_ == root, size_, output);
+    return run(
+        request(OpType::SCATTER, "muster:scatter", blocks, outputs, options), [&](Call call) {
+            Elements block = elements_of(output);
+            return muster_scatter(call.group, rank_ == root ? call.buffers.in(blocks) : nullptr,
+                                  call.buffers.out(output), block.count, block.dtype, root,
+                                  call.options);
+        });
+}
+
+// ---- All to all ----
+// Always with counts, as a rank cannot tell whether the other ranks' blocks are even.
+
+static std::vector<size_t> counts_of_splits(const at::Tensor &tensor, at::IntArrayRef splits,
+                                            int size) {
+    TORCH_CHECK_VALUE(tensor.dim() > 0, "a tensor without dimensions cannot be split");
+    int64_t rows = tensor.size(0);
+    size_t row = rows ? elements_of(tensor).count / rows : 0;
+    if (splits.empty()) {
+        TORCH_CHECK_VALUE(rows % size == 0, rows, " rows cannot be split evenly among ", size,
+                          " ranks");
+        return std::vector<size_t>(size, rows / size * row);
+    }
+    auto is_possible = [rows](int64_t split) { return split >= 0 && split <= rows; };
+    TORCH_CHECK_VALUE(splits.size() == static_cast<size_t>(size) &&
+                          std::all_of(splits.begin(), splits.end(), is_possible) &&
+                          std::accumulate(splits.begin(), splits.end(), int64_t{0}) == rows,
+                      "the splits ", splits, " do not divide ", rows, " rows among ", size,
+                      " ranks");
+    std::vector<size_t> counts;
+    for (int64_t split : splits)
+        counts.push_back(split * row);
+    return counts;
+}
+
+Work Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
+                            std::vector<int64_t> &output_splits, std::vector<int64_t> &input_splits,
+                            const c10d::AllToAllOptions &options) {
+    check_dtype(output, input);
+    std::vector<size_t> in_counts = counts_of_splits(input, input_splits, size_);
+    std::vector<size_t> out_counts = counts_of_splits(output, output_splits, size_);
+    return run(request(OpType::ALLTOALL_BASE, "muster:all_to_all", input, output, options),
+               [&](Call call) {
+                   return muster_all_to_all_v(call.group, call.buffers.in(input), in_counts.data(),
+                                              call.buffers.out(output), out_counts.data(),
+                                              elements_of(input).dtype, call.options);
+               });
+}
+
+Work Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) {
+    Request exchange = request(OpType::ALLTOALL, "muster:all_to_all", inputs, outputs, options);
+    check_pairs(outputs, inputs);
+    check_list(inputs, size_, inputs.front());
+    check_list(outputs, size_, inputs.front());
+    return run(exchange, [&](Call call) {
+        return muster_all_to_all_v(call.group, call.buffers.in(inputs), counts_of(inputs).data(),
+                                   call.buffers.out(outputs), counts_of(outputs).data(),
+                                   elements_of(inputs.front()).dtype, call.options);
+    });
+}
+
+} // namespace muster_torch

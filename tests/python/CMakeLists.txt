@@ -1,0 +1,18 @@
+# The package as the wheel lays it out, made of links: PYTHONPATH=BUILD/python imports it.
+set(package ${PROJECT_BINARY_DIR}/python/muster)
+file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/muster/*)
+file(MAKE_DIRECTORY ${package})
+foreach(part ${parts} ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/bin
+             ${PROJECT_BINARY_DIR}/lib)
+  get_filename_component(name ${part} NAME)
+  file(CREATE_LINK ${part} ${package}/${name} SYMBOLIC)
+endforeach()
+
+# It uses the Python that is on the PATH when it runs, which may be a virtual environment's.
+if(NOT MUSTER_SANITIZE)
+  add_test(NAME python_tests
+           COMMAND sh -c "command -v python3 || exec echo skipping: there is no python3
+                          exec python3 -B \"$0\"" ${CMAKE_CURRENT_SOURCE_DIR}/run.py)
+  set_tests_properties(python_tests PROPERTIES LABELS python ENVIRONMENT
+                       "MUSTER_TEST_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+endif()

@@ -1,0 +1,190 @@
+"""muster.Group, which needs no PyTorch."""
+
+import ctypes
+import gc
+import importlib.util
+import os
+import unittest
+import weakref
+
+import muster
+import ranks
+import stand_ins
+from muster._arrays import _DLTensor
+
+if not importlib.util.find_spec("numpy"):
+    raise unittest.SkipTest("NumPy is not installed")
+
+import numpy as np
+
+
+class Case(ranks.Case):
+    def open(self, **more):
+        self.listener.close()
+        self.sync()
+        address = f"tcp://127.0.0.1:{self.port}"
+        return muster.Group(address, rank=self.rank, world_size=self.size, **more)
+
+    def same(self, actual, expected):
+        self.assertEqual(actual.tolist(), list(expected))
+
+    def raises(self, pattern):
+        return self.assertRaisesRegex(muster.Error, pattern)
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@ranks.on_cpu_only
+class Operations(Case):
+    size = 3
+    shares_job = True
+
+    def start(self):
+        self.group = self.open()
+
+    def finish(self):
+        self.group.close()
+
+    def test_reductions(self):
+        self.group.all_reduce(data := np.array([self.rank, 1.0]))
+        self.same(data, [3, 3])
+        self.group.all_reduce(np.int8([self.rank]), out := np.int8([9]), op="max")
+        self.same(out, [2])
+        self.group.reduce(data := np.array([1j * self.rank]), 1, op="avg")
+        self.same(data, [1j if self.rank == 1 else 1j * self.rank])
+        self.group.reduce_scatter(np.arange(3), out := np.array([9]))
+        self.same(out, [3 * self.rank])
+
+    def test_moving(self):
+        self.group.broadcast(data := np.float16([self.rank]), 2)
+        self.same(data, [2])
+        self.group.all_gather(np.array(self.rank == 1), out := np.ones(3, bool))
+        self.same(out, [False, True, False])
+        whole = np.zeros(3, int) if self.rank == 1 else None
+        self.group.gather(np.array([self.rank + 5]), whole, 1)
+        self.group.scatter(whole, out := np.array([0]), 1)
+        self.same(out, [self.rank + 5])
+        self.group.all_to_all(np.arange(3) + 10 * self.rank, out := np.zeros(3, int))
+        self.same(out, [self.rank, 10 + self.rank, 20 + self.rank])
+
+    def test_transfers_keep_their_arrays_alive(self):
+        data = np.full(100_000, self.rank)
+        kept = weakref.ref(data)
+        sending = self.group.send(data, (self.rank + 1) % 3, tag=4, wait=False)
+        del data
+        gc.collect()
+        self.assertFalse(sending.wait(0) or kept() is None)
+        self.sync()
+        work = self.group.recv(out := np.zeros(100_000, int), None, tag=4)
+        self.assertEqual({work.source, *out.tolist()}, {(self.rank - 1) % 3})
+        self.assertTrue(sending.wait() and kept() is None)
+
+    def test_dlpack(self):
+        data = np.arange(6, dtype=np.float32).reshape(3, 2)
+        self.group.all_reduce(OnlyDLPack(data[1:]))
+        self.same(data.ravel(), [0, 1, 6, 9, 12, 15])
+
+    def test_split(self):
+        child = self.group.split(None if self.rank == 1 else 0, -self.rank)
+        self.assertEqual(child is None, self.rank == 1)
+        if child:
+            with child:
+                self.assertEqual((child.size, child.parent_rank(0), child.device), (2, 2, None))
+
+    def test_bad_arguments_leave_the_group_intact(self):
+        group, one = self.group, np.zeros(1)
+        for text, call in (
+            ("not contiguous", lambda: group.all_reduce(np.zeros(4)[::2])),
+            ("not contiguous", lambda: group.all_reduce(OnlyDLPack(np.zeros((2, 2)).T))),
+            ("read-only", lambda: group.all_reduce(np.frombuffer(bytes(8)))),
+            ("no arrays of uint16", lambda: group.all_reduce(np.uint16([1]))),
+            ("byte order", lambda: group.all_reduce(one.astype(one.dtype.newbyteorder()))),
+            ("1 and 2 elements", lambda: group.all_gather(one, np.zeros(2))),
+            ("differ in their type", lambda: group.all_reduce(one, np.zeros(1, int))),
+            ("op must be one of", lambda: group.all_reduce(one, op="mean")),
+            ("does not apply to complex", lambda: group.all_reduce(one + 1j, op="max")),
+            ("peer is rank 3", lambda: group.send(one, 3)),
+            ("out of range", lambda: group.send(one, 2**32)),
+            ("NUL", lambda: muster.Group(name="a\0b")),
+            ("seconds above 0", lambda: muster.Group(timeout=-1)),
+        ):
+            with self.raises(text):
+                call()
+        with self.assertRaisesRegex(TypeError, "not list"):
+            group.all_reduce([1])
+        group.barrier()
+
+
+@ranks.on_cpu_only
+class Faults(Case):
+    size = 3
+
+    def test_survivors_go_on(self):
+        group = self.open()
+        group.barrier()
+        work = None if self.rank == 1 else group.barrier(wait=False)
+        self.sync()
+        if self.rank == 1:
+            self.die()
+        with self.raises("rank 1 .* died") as caught:
+            work.wait()
+        self.assertEqual((caught.exception.status, group.lost()), (muster.Status.PEER_LOST, [1]))
+        with group, group.shrink(2) as survivors:
+            survivors.all_reduce(data := np.array([self.rank + 1]))
+            self.same(data, [4])
+        with self.raises("closed"):
+            group.barrier()
+
+    def test_ctrl_c_ends_a_wait_and_the_peers_hear_why(self):
+        group = self.open()
+        group.ready()
+        if self.rank == 0:
+            with self.assertRaises(KeyboardInterrupt), group:
+                self.interrupt_soon()
+                group.recv(np.zeros(1), 1)
+        else:
+            with self.raises("rank 0 aborted the group: .*KeyboardInterrupt"):
+                group.barrier()
+
+
+class StandInArray:
+    def __init__(self, pointer, count, ordinal):
+        self.shape = (ctypes.c_int64 * 1)(count)
+        self.tensor = _DLTensor(pointer, 2, ordinal, 1, 2, 32, 1, self.shape)
+
+    def __dlpack_device__(self):
+        return 2, self.tensor.device_id
+
+    def __dlpack__(self, stream):
+        self.stream = stream
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+        return make(("PyCapsule_New", ctypes.pythonapi))(ctypes.byref(self.tensor), b"dltensor", 0)
+
+
+class Cuda(Case):
+    @ranks.on_cpu_only
+    @stand_ins.are_needed
+    def test_on_the_stand_ins(self):
+        os.environ["MUSTER_NCCL_LIBRARY"] = str(stand_ins.FOLDER / "libnccl.so.2")
+        gpu = stand_ins.Gpu(self.rank)
+        pointer = gpu.upload([self.rank, 2])
+        with self.open(device=f"cuda:{self.rank}") as group:
+            group.all_reduce(array := StandInArray(pointer, 2, self.rank), wait=False).wait_stream()
+            self.assertEqual((gpu.download(pointer, 2), array.stream), ([1, 4], 1))
+            group.all_reduce(on_host := np.ones(1))
+            self.same(on_host, [2])
+            with self.raises(f"array is on cuda:7, but the group is on cuda:{self.rank}"):
+                group.all_reduce(StandInArray(pointer, 2, 7))
+
+    @ranks.on_gpu_only
+    def test_on_pytorchs_tensors(self):
+        import torch
+
+        data, stream = torch.zeros(8, dtype=torch.bfloat16, device="cuda"), torch.cuda.Stream()
+        with self.open(device="cuda:0") as group:
+            torch.cuda._sleep(100_000_000)
+            group.all_reduce(data.add_(self.rank + 1)[4:], stream=stream.cuda_stream)
+            self.same(data, [self.rank + 1] * 4 + [3] * 4)

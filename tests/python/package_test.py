@@ -1,0 +1,92 @@
+"""The command, the examples, and compiling the backend."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import muster
+import ranks
+
+EXAMPLES = ranks.ROOT / "examples"
+needs_torch = unittest.skipUnless(importlib.util.find_spec("torch"), "PyTorch is not installed")
+RESTARTING = """
+import os, torch, torch.distributed as dist, muster.torch
+dist.init_process_group("muster")
+dist.all_reduce(count := torch.ones(1))
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    dist.new_group() if dist.get_rank() == 0 else None
+    os._exit(1)
+dist.all_reduce(count, group=dist.new_group())
+os.write(1, f"counted {count.item()}\\n".encode())
+"""
+
+
+@ranks.on_cpu_only
+class Programs(unittest.TestCase):
+    def python(self, *arguments):
+        command = [sys.executable, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    def on_two_ranks(self, example):
+        return self.python("-m", "muster", "run", "-n", 2, sys.executable, EXAMPLES / example)
+
+    def test_the_package_alone_imports_neither_torch_nor_numpy(self):
+        code = "import muster, sys; print({'torch', 'numpy'} & sys.modules.keys())"
+        self.assertEqual(self.python("-c", code), "set()\n")
+        self.assertIn(muster.__version__, self.python("-m", "muster", "--version"))
+
+    @unittest.skipUnless(importlib.util.find_spec("numpy"), "NumPy is not installed")
+    def test_the_numpy_example(self):
+        self.assertRegex(self.on_two_ranks("estimate_pi.py"), r"^pi is about 3\.14")
+
+    @needs_torch
+    def test_the_ddp_example(self):
+        self.assertRegex(self.on_two_ranks("ddp.py"), r"^2 ranks, loss 0\.00")
+
+    @needs_torch
+    def test_a_restart_under_torchrun_ignores_the_first_attempts_keys(self):
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        output = self.python(*torchrun, "--no-python", sys.executable, "-c", RESTARTING)
+        self.assertEqual(output, "counted 4.0\n" * 2)
+
+
+@ranks.on_cpu_only
+@needs_torch
+class Compiling(unittest.TestCase):
+    def setUp(self):
+        from muster.torch import _build
+
+        self.build = _build.build
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def with_compiler(self, script, cache="cache"):
+        (self.folder / "c++").write_text(script)
+        settings = {"CXX": f"sh {self.folder}/c++", "MUSTER_CACHE_DIR": f"{self.folder}/{cache}"}
+        return mock.patch.dict(os.environ, settings)
+
+    def test_of_ranks_that_start_at_once_one_compiles(self):
+        script = f"""echo >>{self.folder}/runs; while [ "$1" != -o ]; do shift; done
+                     echo half >"$2"; sleep 0.5; echo whole >"$2" """
+        with self.with_compiler(script), ranks.FORK.Pool(4) as pool:
+            paths = [result.get() for result in [pool.apply_async(self.build) for _ in range(4)]]
+        self.assertEqual([path.read_text() for path in paths], ["whole\n"] * 4)
+        self.assertEqual((self.folder / "runs").read_text(), "\n")
+
+    def test_failures_name_their_cause_and_leave_no_module(self):
+        with self.with_compiler("echo Python.h is missing >&2; exit 1"):
+            self.assertRaisesRegex(RuntimeError, "Python.h is missing", self.build)
+            os.environ["CXX"] = "/absent"
+            self.assertRaisesRegex(RuntimeError, "install g\\+\\+", self.build)
+        self.assertEqual(list(self.folder.rglob("*.so")), [])
+        with self.with_compiler("", cache="c++/cache"):
+            self.assertRaisesRegex(RuntimeError, "set MUSTER_CACHE_DIR", self.build)
