@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from suites import crowds, faults, gpu, host
+from suites import crowds, faults, gpu, host, pytorch
 from suites.context import Context
 from suites.jobs import Journal
 from suites.machine import BENCH, PEERS, Machine
@@ -25,6 +25,8 @@ SUITES: dict[str, list[Callable[[Context], None]]] = {
     "gpu": [gpu.speed, gpu.memory],
     "gpu-speed": [gpu.speed],
     "gpu-memory": [gpu.memory],
+    "pytorch": [pytorch.on_cpu],
+    "pytorch-gpu": [pytorch.on_gpu],
     "faults": [faults.on_host],
     "gpu-faults": [faults.on_gpu],
     "startup": [crowds.startup],

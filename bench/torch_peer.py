@@ -1,4 +1,4 @@
-"""PyTorch as a peer: Gloo on the CPU, ProcessGroupNCCL on a GPU. compare.py runs it.
+"""Times torch.distributed on Gloo, ProcessGroupNCCL or muster's backend. compare.py runs it.
 
 It follows the method of the measuring core in cli/bench/measure.c, and prints the same rows. Its
 all-reduce is in place, the only form that PyTorch has. That piles sums up over a batch, so what is
@@ -6,7 +6,10 @@ verified is one more call on fresh data.
 """
 
 import argparse
+import copy
+import importlib
 import json
+import math
 import os
 import statistics
 import sys
@@ -23,6 +26,7 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 PERIOD = 127
 USUAL_BATCHES, FEWEST_BATCHES = 15, 3
 GPU_BURST = 20
+LAYERS, BATCH = 8, 32
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,23 @@ def open_group(device_name: str, style: str) -> torch.device:
     """Each style gets keys of its own in the launcher's store, so one process can try them all."""
     launcher = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = PrefixStore(style, launcher)
+    ours = "muster" if style == "muster" else None
+    if ours:
+        importlib.import_module("muster.torch")
     if device_name == "cpu":
-        dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
+        dist.init_process_group(ours or "gloo", store=store, rank=RANK, world_size=SIZE)
         return torch.device("cpu")
     device = torch.device("cuda", int(device_name.partition(":")[2] or os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
     options = dist.ProcessGroupNCCL.Options()
     options.config.blocking = int(style != "nonblocking")
     dist.init_process_group(
-        "nccl", store=store, rank=RANK, world_size=SIZE, pg_options=options, device_id=device
+        ours or "nccl",
+        store=store,
+        rank=RANK,
+        world_size=SIZE,
+        pg_options=options,
+        device_id=device,
     )
     return device
 
@@ -119,7 +131,31 @@ def blocks_case(operation: str, count: int, device: torch.device) -> Case:
     return Case([call], out.zero_, partial(out.equal, wanted), 4 * count * SIZE)
 
 
+def ddp_case(size: int, device: torch.device) -> Case:
+    """Forward and backward through `size` bytes of parameters."""
+    width = max(math.isqrt(size // 4 // LAYERS), 1)
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(width, width, device=device) for _ in range(LAYERS)]
+    inputs = torch.randn(SIZE, BATCH, width, device=device)
+    alone = torch.nn.Sequential(*layers)
+    shared = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+
+    def step(model: torch.nn.Module, batch: torch.Tensor) -> None:
+        model.zero_grad()
+        model(batch).square().mean().backward()
+
+    def is_right() -> bool:
+        step(alone, inputs)
+        pairs = zip(alone.parameters(), shared.parameters(), strict=True)
+        gradients = [(a.grad, b.grad) for a, b in pairs if a.grad is not None]
+        return all(b is not None and a.dist(b) < a.norm() * 1e-4 for a, b in gradients)
+
+    return Case([partial(step, shared, inputs[RANK])], shared.zero_grad, is_right, size)
+
+
 def make_case(operation: str, size: int, device: torch.device) -> Case:
+    if operation == "ddp_step":
+        return ddp_case(size, device)
     if operation in ("ping_pong", "stream"):
         return transfer_case(operation, max(size // 4, 1), device)
     if operation in ("all_reduce", "broadcast"):
@@ -170,7 +206,7 @@ def run_timings() -> None:
     parser.add_argument("operations")
     parser.add_argument("--sizes", required=True, help="bytes, with commas between")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--style", default="plain", help="on a GPU: blocking, nonblocking")
+    parser.add_argument("--style", default="plain", help="muster; for NCCL blocking, nonblocking")
     parser.add_argument("--time-ms", type=int, default=150)
     parser.add_argument("--batches", type=int, default=0)
     parser.add_argument("--json", action="store_true", help="always on")
