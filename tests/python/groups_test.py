@@ -1,16 +1,28 @@
 """Making, dividing and ending process groups, and what happens when ranks fail."""
 
 import atexit
+import contextlib
 import os
 import shutil
 import sys
 import tempfile
 import threading
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
-import muster.torch
+import muster
 import ranks
+import stand_ins
 from torch_ranks import DEVICE, Case, blank, block, dist, torch
+
+
+def count_threads(name):
+    count = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            count += (thread / "comm").read_text().strip() == name
+    return count
 
 
 class Founding(Case):
@@ -47,6 +59,32 @@ class Children(Case):
             self.assertEqual(group.rank(), self.rank - 1)
             self.check_sum(group)
             dist.destroy_process_group(group)
+
+
+@ranks.on_cpu_only
+@stand_ins.are_needed
+class EagerOnStandIns(Case):
+    """PyTorch can make no tensor on them, but its groups form."""
+
+    size = 3
+
+    def test_every_group_connects_without_an_operation(self):
+        os.environ["MUSTER_NCCL_LIBRARY"] = str(stand_ins.FOLDER / "libnccl.so.2")
+        os.environ["MUSTER_GPU_TRANSPORT"] = "nccl"
+        stand_ins.Gpu(self.rank)
+        lanes = []
+        with mock.patch("torch.accelerator.device_count", return_value=self.size):
+            self.init(device_id=torch.device("cuda", self.rank))
+        for make in (lambda: None, lambda: dist.new_group([0, 1]), self.split):
+            group = make()
+            if self.rank < 2:
+                muster.torch.flush(group)
+                lanes.append(count_threads("muster-lane"))
+        self.assertEqual(lanes, [1, 2, 3] if self.rank < 2 else [])
+        self.finish()
+
+    def split(self):
+        return dist.split_group(split_ranks=[[0, 1]])
 
 
 @ranks.on_gpu_only

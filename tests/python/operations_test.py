@@ -5,7 +5,7 @@ import gc
 import weakref
 from datetime import timedelta
 
-import muster.torch
+import muster
 import ranks
 from torch_ranks import DEVICE, Case, blank, block, dist, strided, torch
 

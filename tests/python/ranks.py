@@ -25,6 +25,7 @@ FORK = multiprocessing.get_context("fork")
 
 os.environ.update(OMP_NUM_THREADS="1", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
 os.environ.update(MUSTER_INTERFACE="lo", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before the fork
 if not ON_GPU:
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # its store warns whenever there is no DNS
 

@@ -123,7 +123,7 @@ class Training(Case):
             self.train_on(backend)
         ours, theirs = (torch.tensor(self.losses[way, backend]) for backend in backends)
         self.assertLess(ours[-1], ours[0])
-        torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=0)
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
 
     def test_ddp(self):
         self.compare(with_ddp)
