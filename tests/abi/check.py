@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 RELEASED = Path(__file__).with_name("released.txt")
 # The first two carry their size, and programs only read the third.
@@ -38,7 +39,7 @@ def show(fact: str, number: str = "") -> str:
     return f'printf("{fact} %lld\\n", (long long)({number}));' if number else f'puts("{fact}");'
 
 
-def show_declaration(node: dict) -> list[str]:
+def show_declaration(node: dict[str, Any]) -> list[str]:
     name, kind, members = node.get("name", ""), node["kind"], node.get("inner", [])
     if not name.startswith("muster_"):
         return []

@@ -32,7 +32,7 @@ def try_example(page: Path, line: int, language: str, code: str, program: Path) 
     flags = shlex.split(output("pkg-config", "--cflags", "--libs", "muster"))
     flags.append("-Wl,-rpath," + output("pkg-config", "--variable=libdir", "muster").strip())
     compiler = ("cc", "-x", "c") if language == "c" else ("c++", "-x", "c++")
-    build = (*compiler, "-Wall", "-Wextra", "-Werror", "-", "-o", program, *flags)
+    build = (*compiler, "-Wall", "-Wextra", "-Werror", "-", "-o", str(program), *flags)
     source = f'#line {line} "{page}"\n{code}'
     if "int main(" not in code:
         source = f'#include "{HERE}/fragment.h"\nvoid fragment(void) {{\n{source}}}'
