@@ -3,12 +3,9 @@
 #include "base/clock.h"
 #include "base/fork.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
-#include <net/if.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/un.h>
@@ -16,56 +13,6 @@
 
 /* The kernel lowers it to net.core.somaxconn. */
 enum { BACKLOG = 65535 };
-
-mu_address mu_address_loopback(void) {
-    mu_address address = {.v6 = {0}};
-    address.v4.sin_family = AF_INET;
-    address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    return address;
-}
-
-static bool is_v6(const mu_address *address) {
-    return address->any.sa_family == AF_INET6;
-}
-
-bool mu_address_parse(const char *host, mu_address *address) {
-    char digits[INET6_ADDRSTRLEN];
-    size_t length = strcspn(host, "%");
-    *address = (mu_address){.v6 = {.sin6_family = AF_INET}};
-    if (inet_pton(AF_INET, host, &address->v4.sin_addr) == 1)
-        return true;
-    address->v6.sin6_family = AF_INET6;
-    address->v6.sin6_scope_id = host[length] ? if_nametoindex(host + length + 1) : 0;
-    snprintf(digits, sizeof digits, "%.*s", (int)length, host);
-    return length < sizeof digits && inet_pton(AF_INET6, digits, &address->v6.sin6_addr) == 1;
-}
-
-bool mu_address_is_loopback(const mu_address *address) {
-    if (is_v6(address))
-        return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
-    return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-}
-
-static socklen_t address_length(const mu_address *address) {
-    return is_v6(address) ? sizeof address->v6 : sizeof address->v4;
-}
-
-int mu_address_port(const mu_address *address) {
-    return ntohs(is_v6(address) ? address->v6.sin6_port : address->v4.sin_port);
-}
-
-void mu_address_set_port(mu_address *address, int port) {
-    *(is_v6(address) ? &address->v6.sin6_port : &address->v4.sin_port) = htons((uint16_t)port);
-}
-
-void mu_text_add_address(mu_text *text, const mu_address *address) {
-    char host[INET6_ADDRSTRLEN] = "";
-    if (is_v6(address))
-        inet_ntop(AF_INET6, &address->v6.sin6_addr, host, sizeof host);
-    else
-        inet_ntop(AF_INET, &address->v4.sin_addr, host, sizeof host);
-    mu_text_add(text, is_v6(address) ? "[%s]:%d" : "%s:%d", host, mu_address_port(address));
-}
 
 static int open_socket(int family) {
     return mu_fd_track(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
@@ -87,7 +34,7 @@ int mu_tcp_listen(mu_address *address) {
     /* A fixed port must be bindable while the last job's connections linger. */
     if (mu_address_port(address) != 0)
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (bind(fd, &address->any, address_length(address)) || listen(fd, BACKLOG) ||
+    if (bind(fd, &address->any, mu_address_length(address)) || listen(fd, BACKLOG) ||
         !mu_tcp_local_address(fd, address))
         mu_fd_close(&fd);
     return fd;
@@ -95,7 +42,7 @@ int mu_tcp_listen(mu_address *address) {
 
 int mu_tcp_dial(const mu_address *address) {
     int fd = open_tcp(address);
-    if (fd >= 0 && connect(fd, &address->any, address_length(address)) && errno != EINPROGRESS)
+    if (fd >= 0 && connect(fd, &address->any, mu_address_length(address)) && errno != EINPROGRESS)
         mu_fd_close(&fd);
     return fd;
 }
@@ -103,7 +50,7 @@ int mu_tcp_dial(const mu_address *address) {
 /* Dialling a free local port can pick that very port as the source, and succeed. */
 static bool is_connected_to_itself(int fd, const mu_address *address) {
     mu_address local;
-    return mu_tcp_local_address(fd, &local) && !memcmp(&local, address, address_length(address));
+    return mu_tcp_local_address(fd, &local) && !memcmp(&local, address, mu_address_length(address));
 }
 
 int mu_tcp_connect(const mu_address *address, int64_t deadline, int cancel_fd) {

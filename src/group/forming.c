@@ -108,3 +108,9 @@ muster_status mu_group_start(muster_group **group) {
     }
     return status;
 }
+
+muster_status mu_group_start_child(const mu_traits *traits, mu_rendezvous *rendezvous,
+                                   mu_roster *roster, muster_group **child) {
+    MU_TRY(mu_group_create_child(traits, rendezvous, roster, child));
+    return mu_group_start(child);
+}

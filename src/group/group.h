@@ -74,6 +74,9 @@ muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rend
                                     mu_roster *roster, muster_group **child);
 /* Forms the group in the background. If that cannot start, discards it and sets it to NULL. */
 muster_status mu_group_start(muster_group **group);
+/* Those two in one. */
+muster_status mu_group_start_child(const mu_traits *traits, mu_rendezvous *rendezvous,
+                                   mu_roster *roster, muster_group **child);
 
 /* The parent's, with a name that goes on from the parent's. */
 mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent);

@@ -1,7 +1,7 @@
 #include "store/endpoint.h"
 
+#include "base/address.h"
 #include "base/error.h"
-#include "base/socket.h"
 
 #include <ctype.h>
 #include <inttypes.h>

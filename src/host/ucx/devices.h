@@ -2,7 +2,7 @@
 #ifndef MU_HOST_UCX_DEVICES_H
 #define MU_HOST_UCX_DEVICES_H
 
-#include "base/socket.h"
+#include "base/address.h"
 
 enum { MU_DEVICES_CAPACITY = 2048 };
 
