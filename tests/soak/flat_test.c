@@ -11,7 +11,7 @@
 
 enum { SIZE = 4, LARGE = 100000, FEWEST_LAPS = 4, REPORTS = 10 };
 /* Pools keep what the busiest moment needed, and the C library its arenas and threads' stacks. */
-static const usage slack = {.heap_kib = 2048, .resident_kib = 16384, .mappings = 48};
+static const usage slack = {.heap_kib = 512, .resident_kib = 16384, .mappings = 48};
 
 static int32_t mine[LARGE], theirs[LARGE];
 
