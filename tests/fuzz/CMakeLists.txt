@@ -7,13 +7,15 @@ if(NOT MUSTER_SANITIZE MATCHES fuzzer)
   return()
 endif()
 
-# The reduction kernels and the GPU backend parse nothing, and take most of the time to compile.
-set(patterns src/base/*.c src/store/*.c src/op/*.c src/health/*.c src/host/*.c src/host/ucx/*.c
-             src/host/network/remote.c src/host/network/greeting.c src/host/network/watcher.c
-             src/group/options.c cli/common/*.c cli/trace/*.c cli/bench/sizes.c)
-list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
-file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+# The reduction kernels parse nothing, and would take most of the time to compile.
+file(GLOB kernels ${PROJECT_SOURCE_DIR}/src/host/reduce/*.c)
+set_source_files_properties(${kernels} TARGET_DIRECTORY muster_objects
+                            PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all")
+
+set(cli ${PROJECT_SOURCE_DIR}/cli)
+file(GLOB sources CONFIGURE_DEPENDS ${cli}/common/*.c ${cli}/trace/*.c ${cli}/bench/sizes.c)
 add_library(fuzzed STATIC EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(fuzzed PUBLIC muster_internal)
 target_include_directories(fuzzed PUBLIC ${includes})
 
 add_custom_target(fuzzers)
