@@ -100,7 +100,9 @@ muster_status mu_comm_submit(mu_comm *comm, mu_issuer *issue, const void *arg) {
     MU_TRY(mu_nccl_check(nccl, "ncclGroupStart", nccl->ncclGroupStart()));
     muster_status issued = issue(arg, working);
     int ended = nccl->ncclGroupEnd();
-    MU_TRY(issued);
+    /* A call also returns an error that NCCL's threads have met before it. */
+    if (issued != MUSTER_OK)
+        return ended == MU_NCCL_REMOTE_ERROR || ended == MU_NCCL_SYSTEM_ERROR ? MU_SYMPTOM : issued;
     MU_TRY(check_outcome(nccl, "ncclGroupEnd", ended));
     return await_job(comm, working, "an NCCL launch", MU_NEVER);
 }

@@ -29,7 +29,13 @@ typedef struct mu_nccl_config {
 #define MU_NCCL_CONFIG_MAGIC 0xcafebeefu
 #define MU_NCCL_NO_COLOR (-1)
 
-enum { MU_NCCL_SUCCESS = 0, MU_NCCL_CUDA_FAILED = 1, MU_NCCL_IN_PROGRESS = 7 };
+enum {
+    MU_NCCL_SUCCESS = 0,
+    MU_NCCL_CUDA_FAILED = 1,
+    MU_NCCL_SYSTEM_ERROR = 2,
+    MU_NCCL_REMOTE_ERROR = 6,
+    MU_NCCL_IN_PROGRESS = 7
+};
 enum { MU_NCCL_SUM, MU_NCCL_PROD, MU_NCCL_MAX, MU_NCCL_MIN, MU_NCCL_AVG };
 enum {
     MU_NCCL_I8,
