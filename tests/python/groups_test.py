@@ -54,8 +54,8 @@ class Children(Case):
         world.bound_device_id = world.bound_device_id or torch.device("cuda:0")
         group = dist.split_group(split_ranks=[[1, 2]])
         world.bound_device_id = DEVICE if ranks.ON_GPU else None
-        self.assertEqual(group is None, self.rank == 0)
-        if group:
+        self.assertEqual(isinstance(group, dist.ProcessGroup), self.rank > 0)
+        if self.rank > 0:
             self.assertEqual(group.rank(), self.rank - 1)
             self.check_sum(group)
             dist.destroy_process_group(group)

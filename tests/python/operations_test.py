@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import unittest
 import weakref
 from datetime import timedelta
 
@@ -85,6 +86,14 @@ class Operations(Case):
         out = lay(blank(2, 2))
         finish(dist.scatter(out, blocks, 1, **how))
         self.same(out, block(self.rank, 2, 2))
+
+    @unittest.skipUnless(hasattr(dist, "gather_single"), "this PyTorch has no gather_single")
+    @in_each_form
+    def test_gather_single(self, lay, how):
+        whole = lay(blank(self.size, 2)) if self.rank == 1 else None
+        finish(dist.gather_single(lay(block(self.rank, 2)), whole, 1, **how))
+        if self.rank == 1:
+            self.same(whole, torch.stack(self.blocks(2)))
 
     @in_each_form
     def test_all_to_all(self, lay, how):

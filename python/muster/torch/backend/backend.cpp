@@ -284,7 +284,6 @@ void Backend::shutdown() {
 
 // ---- Properties ----
 
-// NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature
 const std::string Backend::getBackendName() const {
     return settings_.backend;
 }

@@ -35,6 +35,11 @@ class Backend : public c10d::Backend {
         Settings() : Options("muster") {
         }
 
+        // Later releases have it as a virtual method.
+        c10::intrusive_ptr<Options> clone() const {
+            return c10::make_intrusive<Settings>(*this);
+        }
+
         bool is_high_priority = false;
         int min_ctas = 0;
         int max_ctas = 0;
@@ -55,7 +60,6 @@ class Backend : public c10d::Backend {
     muster_group *host_group();
     c10::intrusive_ptr<Settings> settings() const;
 
-    // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature
     const std::string getBackendName() const override;
     c10::intrusive_ptr<Options> getBackendOptions() override;
     void setTimeout(std::chrono::milliseconds timeout) override;
@@ -101,6 +105,8 @@ class Backend : public c10d::Backend {
     Work allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                          const c10d::AllgatherOptions &options) override;
     Work gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOptions &options) override;
+    // Overrides a method that PyTorch 2.11 does not have yet.
+    Work gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &options);
     Work scatter(Tensors &outputs, TensorLists &inputs,
                  const c10d::ScatterOptions &options) override;
     Work reduce_scatter(Tensors &outputs, TensorLists &inputs,

@@ -317,6 +317,19 @@ Work Backend::gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOp
     });
 }
 
+Work Backend::gather_single(at::Tensor &output, at::Tensor &input,
+                            const c10d::GatherOptions &options) {
+    int root = root_of(options.rootRank, size_);
+    if (rank_ == root)
+        check_holds(output, size_, input);
+    return run(request(OpType::GATHER, "muster:gather", input, output, options), [&](Call call) {
+        Elements block = elements_of(input);
+        return muster_gather(call.group, call.buffers.in(input),
+                             rank_ == root ? call.buffers.out(output) : nullptr, block.count,
+                             block.dtype, root, call.options);
+    });
+}
+
 Work Backend::scatter(Tensors &outputs, TensorLists &inputs, const c10d::ScatterOptions &options) {
     const at::Tensor &output = only(outputs);
     int root = root_of(options.rootRank, size_);
