@@ -48,7 +48,7 @@ def _fingerprint() -> str:
 
 def _compile(output: Path) -> None:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *compiler_flags(), "-shared"]
-    command += [str(SOURCES / "UnifiedSource.cpp"), "-o", str(output), str(LIBRARY_PATH)]
+    command += [str(SOURCES / "all.cpp"), "-o", str(output), str(LIBRARY_PATH)]
     command += [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     failure = f"muster cannot compile its backend for PyTorch {torch.__version__}"
     try:

@@ -256,8 +256,9 @@ void Backend::abort() {
 // A stream reports success over a failed operation, so this may be the only word of it.
 void Backend::close_groups() {
     for (const auto &group : groups()) {
-        if (group->close() != MUSTER_OK && group != host_ && !group->has_raised)
+        if (group->close() != MUSTER_OK && group != host_ && !group->has_raised) {
             TORCH_WARN("muster: ", muster_last_error());
+        }
     }
     for (const auto &operation : backlog_->snapshot())
         backlog_->remove(*operation);

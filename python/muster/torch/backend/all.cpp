@@ -1,5 +1,4 @@
 // PyTorch's headers take most of the compiler's time, so they are read once for all the files.
-// Clang's analyzer looks into included sources only if the main file has this name.
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "interpreter.cpp"
 
