@@ -130,6 +130,10 @@ muster_status mu_host_form(mu_host *host) {
     return host->channels ? MUSTER_OK : mu_out_of_memory();
 }
 
+const mu_segment *mu_host_segment(const mu_host *host) {
+    return &host->segment;
+}
+
 static void begin_across_machines(mu_host *host) {
     host->remote_wire = mu_remote_begin(host->remote);
     for (int rank = 0; rank < host->ledger->size; rank++) {

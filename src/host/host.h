@@ -9,6 +9,8 @@ typedef struct mu_host mu_host;
 muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **host);
 /* On the forming thread, once the ranks have met. Blocks. */
 muster_status mu_host_form(mu_host *host);
+/* From then on, for the GPU backend. */
+const struct mu_segment *mu_host_segment(const mu_host *host);
 /* With the ledger's lock, once all ranks have formed: what was posted meanwhile begins to move. */
 void mu_host_begin(mu_host *host);
 /* Once nothing is pending, and before the peers are told. Ends by the deadline. */

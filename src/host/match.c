@@ -86,6 +86,8 @@ void mu_match_finish(mu_message *message) {
         return;
     if (op->source)
         *op->source = message->peer;
+    if (message->context == MU_CONTEXT_DEVICE && op->ledger->device.matched)
+        op->ledger->device.matched(op->ledger->device.self, op);
     mu_ledger_finish_part(op);
 }
 
@@ -225,9 +227,11 @@ static void pair_up(mu_match *match, mu_message *message, int rank, const mu_fra
 }
 
 static bool matches(const mu_message *message, const mu_frame *frame) {
+    const mu_op *op = message->op;
+    bool by_tag = frame->context == MU_CONTEXT_TRANSFER ||
+                  (frame->context == MU_CONTEXT_DEVICE && op->ledger->device.matched);
     return message->context == frame->context &&
-           (frame->context != MU_CONTEXT_TRANSFER ||
-            frame->signature.tag == message->op->signature.tag);
+           (!by_tag || frame->signature.tag == op->signature.tag);
 }
 
 static mu_arrival *find_arrival(mu_match *match, const mu_message *message) {

@@ -14,12 +14,12 @@ typedef enum mu_frame_type {
 } mu_frame_type;
 
 /* Messages match only within their context. */
-typedef enum mu_context {
+typedef enum mu_match_context {
     MU_CONTEXT_TRANSFER,   /* by tag */
     MU_CONTEXT_DEVICE,     /* in order, and without data: the check of a GPU transfer */
     MU_CONTEXT_COLLECTIVE, /* in order: the steps of collectives between machines */
     MU_CONTEXT_COUNT
-} mu_context;
+} mu_match_context;
 
 typedef struct mu_frame {
     mu_signature signature;

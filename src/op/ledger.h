@@ -35,6 +35,9 @@ typedef struct mu_engine {
     void (*fail)(void *self);
     /* An error is about to reach the program, which may exit at once. Called without the lock. */
     void (*before_error)(void *self);
+    /* The device's: with it, device transfers match by tag too, and it hears of each match, with
+     * the lock. Set while the group forms. */
+    void (*matched)(void *self, mu_op *transfer);
 } mu_engine;
 
 /* A thread that starts when it is first needed. */

@@ -24,7 +24,7 @@ typedef struct mu_message {
     size_t moved;    /* of a large message, for its wire to count */
     uint64_t ticket; /* names a large message between its two ends */
     int peer;
-    uint8_t context; /* mu_context */
+    uint8_t context; /* mu_match_context */
     _Atomic bool finished;
 } mu_message;
 

@@ -145,29 +145,36 @@ static muster_status fetch(const mu_segment *segment, mu_ledger *ledger, mu_heal
     return MUSTER_OK;
 }
 
-static muster_status map(mu_segment *segment, int memory) {
-    void *base = mmap(NULL, segment->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+static muster_status map(int memory, size_t bytes, void **mapped) {
+    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
     if (base == MAP_FAILED)
-        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot map %zu bytes of shared memory",
-                              segment->bytes);
+        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot map %zu bytes of shared memory", bytes);
     /* A forked child would keep the memory after the job, and a core dump would fault it all in. */
-    madvise(base, segment->bytes, MADV_DONTFORK);
-    madvise(base, segment->bytes, MADV_DONTDUMP);
-    segment->base = base;
+    madvise(base, bytes, MADV_DONTFORK);
+    madvise(base, bytes, MADV_DONTDUMP);
+    *mapped = base;
     return MUSTER_OK;
 }
 
-muster_status mu_segment_join(mu_segment *segment, mu_ledger *ledger, mu_health *health) {
+muster_status mu_segment_share(const mu_segment *segment, mu_ledger *ledger, mu_health *health,
+                               size_t bytes, void **base) {
     int memory = -1;
-    MU_TRY(lay_out(segment, ledger, health));
-    muster_status status = segment->index == 0 ? create_memory(segment->bytes, &memory)
+    muster_status status = segment->index == 0 ? create_memory(bytes, &memory)
                                                : fetch(segment, ledger, health, &memory);
     if (status == MUSTER_OK && segment->index == 0 && segment->count > 1)
         status = invite(segment, health, memory);
     if (status == MUSTER_OK)
-        status = map(segment, memory);
+        status = map(memory, bytes, base);
     mu_fd_close(&memory);
     return status;
+}
+
+muster_status mu_segment_join(mu_segment *segment, mu_ledger *ledger, mu_health *health) {
+    void *base = NULL;
+    MU_TRY(lay_out(segment, ledger, health));
+    MU_TRY(mu_segment_share(segment, ledger, health, segment->bytes, &base));
+    segment->base = base;
+    return MUSTER_OK;
 }
 
 void mu_segment_free(mu_segment *segment) {

@@ -55,6 +55,9 @@ typedef struct mu_segment {
 
 /* Finds this machine's ranks. The first makes the memory and hands it to the others. Blocks. */
 muster_status mu_segment_join(mu_segment *segment, mu_ledger *ledger, mu_health *health);
+/* The same ranks share a further piece of zeroed memory, which each of them unmaps. Blocks. */
+muster_status mu_segment_share(const mu_segment *segment, mu_ledger *ledger, mu_health *health,
+                               size_t bytes, void **base);
 void mu_segment_free(mu_segment *segment);
 /* -1 for a rank on another machine. */
 int mu_segment_index_of(const mu_segment *segment, int rank);
