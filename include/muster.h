@@ -306,8 +306,8 @@ muster_status muster_buffer_deregister(muster_group *group, void *data);
 /* MUSTER_PENDING when wait_ms runs out first; the operation goes on. */
 muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
 /* Orders the stream's later work after the operation, without waiting for the GPU. It does wait
- * until the operation is on a stream, which on first contact takes the peer, and until earlier
- * calls are too or it has run. For host buffers it waits for the operation. */
+ * until the operation is on a stream, which takes the peer on first contact or a shared GPU, and
+ * until earlier calls are too or it has run. For host buffers it waits for the operation. */
 muster_status muster_work_wait_stream(muster_work *work, void *stream);
 /* Calls `done` once: here if the work is over, else on a thread of the group's that runs nothing
  * but callbacks, one at a time. It may call muster, and muster_last_error() holds the error inside

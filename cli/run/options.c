@@ -19,7 +19,7 @@ static const char usage[] =
     "  -n, --nproc-per-node N  ranks on this machine\n"
     "  --label                 begin each line of output with [rank N]\n"
     "  --bind                  give each rank its own share of the cores\n"
-    "  --share-gpu             let NCCL run several ranks on one GPU, for testing\n"
+    "  --share-gpu             let NCCL, where it is used, run several ranks on one GPU\n"
     "  --keep-going            let the other ranks run on when one fails\n"
     "  --restarts N            the same, and replace up to N failed ranks; a replacement has\n"
     "                          MUSTER_RESTART_COUNT above 0 and should call muster_group_join\n"

@@ -21,6 +21,7 @@ static const setting table[] = {
     {"MUSTER_TIMEOUT_MS", MILLISECONDS, FIELD(timeout_ms), {NULL}},
     {"MUSTER_LIVENESS_MS", MILLISECONDS, FIELD(liveness_ms), {NULL}},
     {"MUSTER_NCCL_MODE", CHOICE, FIELD(nccl_mode), {"auto", "nonblocking", "blocking"}},
+    {"MUSTER_GPU_TRANSPORT", CHOICE, FIELD(gpu_transport), {"auto", "nccl"}},
     {"MUSTER_HOST_TRANSPORT", CHOICE, FIELD(host_transport), {"auto", "ucx"}},
     {"MUSTER_LOG", CHOICE, FIELD(log), {"off", "warn", "info", "debug"}},
     {"MUSTER_CHECK_NAN", CHOICE, FIELD(check_nan), {"0", "1"}},

@@ -5,6 +5,7 @@
 #include "muster.h"
 
 enum { MU_NCCL_AUTO, MU_NCCL_NONBLOCKING, MU_NCCL_BLOCKING };
+enum { MU_GPU_TRANSPORT_AUTO, MU_GPU_TRANSPORT_NCCL };
 enum { MU_HOST_TRANSPORT_AUTO, MU_HOST_TRANSPORT_UCX };
 
 #define MU_PATH_CAPACITY 1024
@@ -15,6 +16,7 @@ typedef struct mu_settings {
     int64_t timeout_ms;
     int64_t liveness_ms;
     int nccl_mode;
+    int gpu_transport;
     int host_transport;
     int log;
     int check_nan;

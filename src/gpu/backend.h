@@ -2,7 +2,7 @@
  *
  * A lane is a communicator with a side stream, a queue and a thread. A group has one for its
  * collectives, one for each direction of each pair in use, and one for transfers to oneself. A task
- * is one launch on a lane.
+ * is one launch on a lane. Where all ranks share a GPU, ipc/ takes the communicators' place.
  *
  * Lists and flags are under the ledger's lock, which is never held across a CUDA or NCCL call. */
 #ifndef MU_GPU_BACKEND_H
@@ -23,6 +23,7 @@
 typedef struct mu_lane mu_lane;
 typedef struct mu_graph mu_graph;
 typedef struct mu_task mu_task;
+typedef struct mu_ipc mu_ipc;
 
 struct mu_task {
     mu_list link;   /* in the lane's queue, then in flight or in a graph, then spare */
@@ -43,6 +44,9 @@ struct mu_task {
         mu_gpu *child;       /* these three are a split's */
         int color;
         int key;
+        bool matched; /* these three are for ipc/ */
+        bool awaited_peers;
+        uint64_t last_round;
     } use;
 };
 
@@ -78,6 +82,7 @@ struct mu_lane {
     int unmatched_sends; /* to oneself; below 0 for receives */
     uint64_t *routes;    /* of collectives that are connected */
     int64_t checked_ns;
+    _Atomic uint64_t matches; /* of transfers, for ipc/ */
 
     mu_comm comm;
     mu_stream *stream;
@@ -115,6 +120,8 @@ struct mu_gpu {
     _Atomic bool has_nccl;
     mu_cuda cuda;
     mu_nccl nccl;
+    const struct mu_segment *segment; /* the host backend's */
+    _Atomic(mu_ipc *) ipc;            /* set before `agreed` if the ranks share a GPU */
 
     /* What the collective lane's communicator is made from: the parent's split, or else ids. */
     bool agreed;
@@ -160,7 +167,7 @@ void mu_lane_check(mu_lane *lane, int64_t now);
 void mu_lane_free(mu_lane *lane);
 
 static inline bool mu_lane_uses_nccl(const mu_lane *lane) {
-    return lane->kind != MU_LANE_SELF && lane->gpu->ledger->size > 1;
+    return lane->kind != MU_LANE_SELF && lane->gpu->ledger->size > 1 && !lane->gpu->ipc;
 }
 
 /* ---- teardown.c ---- */

@@ -11,6 +11,12 @@ typedef struct mu_stream mu_stream;
 typedef struct mu_event mu_event;
 typedef struct mu_cuda_graph mu_cuda_graph;
 typedef struct mu_user_object mu_user_object;
+typedef struct mu_module mu_module;
+typedef struct mu_function mu_function;
+
+typedef struct mu_ipc_handle {
+    char opaque[64];
+} mu_ipc_handle;
 
 #define MU_STREAM_PER_THREAD ((mu_stream *)2)
 #define MU_UUID_SIZE 16
@@ -18,12 +24,20 @@ typedef struct mu_user_object mu_user_object;
 enum {
     MU_CUDA_SUCCESS = 0,
     MU_CUDA_INVALID_VALUE = 1,
+    MU_CUDA_ALREADY_MAPPED = 208,
     MU_CUDA_NOT_READY = 600,
 
     MU_CUDA_STREAM_NON_BLOCKING = 1,
     MU_CUDA_EVENT_DISABLE_TIMING = 2,
     MU_CUDA_HOST_PORTABLE_AND_MAPPED = 3,
     MU_CUDA_POINTER_MEMORY_TYPE = 2,
+    MU_CUDA_POINTER_BUFFER_ID = 7,
+    MU_CUDA_POINTER_DEVICE_ORDINAL = 9,
+    MU_CUDA_POINTER_IS_IPC_CAPABLE = 10,
+    MU_CUDA_POINTER_RANGE_START = 11,
+    MU_CUDA_POINTER_RANGE_SIZE = 12,
+    MU_CUDA_IPC_LAZY_PEER_ACCESS = 1,
+    MU_CUDA_WAIT_AT_LEAST = 0,
     MU_CUDA_COMPUTE_CAPABILITY_MAJOR = 75,
     MU_CUDA_CAPTURE_NONE = 0,
     MU_CUDA_CAPTURE_ACTIVE = 1,
@@ -34,6 +48,7 @@ enum {
 
 /* Each returns a CUresult. */
 #define MU_CUDA_CALLS(X)                                                                         \
+    MU_CUDA_IPC_CALLS(X)                                                                         \
     X(cuInit, (unsigned flags))                                                                  \
     X(cuDriverGetVersion, (int *version))                                                        \
     X(cuGetErrorName, (int result, const char **name))                                           \
@@ -73,6 +88,24 @@ enum {
     X(cuUserObjectRelease, (mu_user_object * object, unsigned references))                       \
     X(cuGraphRetainUserObject,                                                                   \
       (mu_cuda_graph * graph, mu_user_object * object, unsigned references, unsigned flags))
+
+/* For ranks that share a GPU. */
+#define MU_CUDA_IPC_CALLS(X)                                                                      \
+    X(cuStreamWaitValue32_v2, (mu_stream * stream, void *word, uint32_t value, unsigned flags))   \
+    X(cuMemHostRegister_v2, (void *data, size_t bytes, unsigned flags))                           \
+    X(cuMemHostUnregister, (void *data))                                                          \
+    X(cuMemHostGetDevicePointer_v2, (void **on_device, void *data, unsigned flags))               \
+    X(cuPointerGetAttributes,                                                                     \
+      (unsigned count, int *attributes, void **values, const void *pointer))                      \
+    X(cuIpcGetMemHandle, (mu_ipc_handle * handle, const void *base))                              \
+    X(cuIpcOpenMemHandle_v2, (void **base, mu_ipc_handle handle, unsigned flags))                 \
+    X(cuIpcCloseMemHandle, (void *base))                                                          \
+    X(cuModuleLoadData, (mu_module * *module, const void *image))                                 \
+    X(cuModuleUnload, (mu_module * module))                                                       \
+    X(cuModuleGetFunction, (mu_function * *function, mu_module * module, const char *name))       \
+    X(cuLaunchKernel, (mu_function * function, unsigned grid_x, unsigned grid_y, unsigned grid_z, \
+                       unsigned block_x, unsigned block_y, unsigned block_z,                      \
+                       unsigned shared_bytes, mu_stream *stream, void **parameters, void **extra))
 
 /* The driver, and one of its devices. */
 typedef struct mu_cuda {

@@ -3,6 +3,7 @@
 #include "gpu/backend.h"
 
 #include "base/hash.h"
+#include "gpu/ipc/ipc.h"
 #include "gpu/mixed.h"
 #include "op/progress.h"
 
@@ -131,7 +132,7 @@ static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int k
 }
 
 muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
-    if (parent->ledger->size == 1)
+    if (parent->ledger->size == 1 || parent->ipc)
         return MUSTER_OK;
     muster_status status =
         queue_split(parent, child && child->ledger->size > 1 ? child : NULL, color, key);
@@ -178,12 +179,9 @@ typedef struct profile {
 
 static profile own_profile(mu_gpu *gpu) {
     const char *host_id = getenv("NCCL_HOSTID");
-    const char *sharing = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
     uint64_t device = mu_hash_bytes(0, gpu->cuda.uuid, sizeof gpu->cuda.uuid);
     if (host_id)
         device = mu_hash_bytes(device, host_id, strlen(host_id));
-    if (sharing && strcmp(sharing, "1") == 0)
-        device = mu_hash_word(device, gpu->ledger->rank);
     mu_ledger_lock(gpu->ledger);
     profile own = {device, gpu->nccl.version, gpu->nccl.blocking, gpu->inherited != NULL};
     mu_ledger_unlock(gpu->ledger);
@@ -203,6 +201,36 @@ static muster_status refuse_other_nccl(const profile *profiles, int rank, int pe
                     storage);
 }
 
+static bool nccl_can_share(const mu_gpu *gpu) {
+    const char *sharing = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+    return gpu->nccl.version >= MU_NCCL_VERSION(2, 30, 3) && (!sharing || !strcmp(sharing, "1"));
+}
+
+static muster_status refuse_sharing(const mu_gpu *gpu, int first, int second) {
+    return mu_error(MUSTER_ERR_DEVICE,
+                    "rank %d and rank %d are on the same GPU (cuda:%d), which this NCCL refuses; "
+                    "give each its own, put the ranks of one GPU in a group of their own with "
+                    "MUSTER_GPU_TRANSPORT unset, use NCCL 2.30.3 or later, or start them with "
+                    "`muster run --share-gpu`",
+                    first, second, gpu->cuda.ordinal);
+}
+
+static int compare_devices(const void *left, const void *right) {
+    uint64_t a = ((const profile *)left)->device;
+    uint64_t b = ((const profile *)right)->device;
+    return (a > b) - (a < b);
+}
+
+/* Every rank's NCCL checks all pairs, so each needs the setting. Sorts the profiles. */
+static muster_status allow_sharing(const mu_gpu *gpu, profile *profiles) {
+    qsort(profiles, gpu->ledger->size, sizeof *profiles, compare_devices);
+    for (int at = 1; at < gpu->ledger->size; at++) {
+        if (profiles[at].device == profiles[at - 1].device)
+            return mu_nccl_allow_sharing();
+    }
+    return MUSTER_OK;
+}
+
 static muster_status compare(const mu_gpu *gpu, const profile *profiles, bool *all_inherited) {
     int rank = gpu->ledger->rank;
     const profile *own = &profiles[rank];
@@ -211,12 +239,8 @@ static muster_status compare(const mu_gpu *gpu, const profile *profiles, bool *a
         const profile *other = &profiles[peer];
         if (other->nccl_version != own->nccl_version || other->blocking != own->blocking)
             return refuse_other_nccl(profiles, rank, peer);
-        if (peer != rank && other->device == own->device)
-            return mu_error(
-                MUSTER_ERR_DEVICE,
-                "rank %d and rank %d are on the same GPU (cuda:%d), which NCCL refuses; "
-                "give each its own, or start them with `muster run --share-gpu`",
-                MU_MIN(rank, peer), MU_MAX(rank, peer), gpu->cuda.ordinal);
+        if (peer != rank && other->device == own->device && !nccl_can_share(gpu))
+            return refuse_sharing(gpu, MU_MIN(rank, peer), MU_MAX(rank, peer));
         *all_inherited &= other->inherited;
     }
     return MUSTER_OK;
@@ -232,6 +256,8 @@ static muster_status compare_profiles(mu_gpu *gpu, bool *all_inherited) {
         mu_health_all_gather(gpu->health, NULL, size, EXCHANGE(0), &own, sizeof own, profiles);
     if (status == MUSTER_OK)
         status = compare(gpu, profiles, all_inherited);
+    if (status == MUSTER_OK && nccl_can_share(gpu))
+        status = allow_sharing(gpu, profiles);
     free(profiles);
     return status;
 }
@@ -274,6 +300,9 @@ static bool split_is_over(const void *arg) {
 static muster_status agree(mu_gpu *gpu) {
     bool all_inherited = false;
     mu_cuda_relax(&gpu->cuda);
+    MU_TRY(mu_ipc_form(gpu));
+    if (gpu->ipc)
+        return MUSTER_OK;
     MU_TRY(mu_cuda_reserve_streams(&gpu->cuda));
     MU_TRY(mu_gpu_need_nccl(gpu));
     mu_progress_until(gpu->ledger, split_is_over, gpu, MU_NEVER);
@@ -286,9 +315,10 @@ static bool is_ready_or_stopping(const void *arg) {
     return lane->state == MU_LANE_READY || lane->gpu->stopping;
 }
 
-muster_status mu_gpu_form(mu_gpu *gpu) {
+muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment) {
     mu_ledger *ledger = gpu->ledger;
     mu_lane *lane = NULL;
+    gpu->segment = segment;
     MU_TRY(mu_gpu_need_context(gpu));
     if (ledger->size > 1) {
         bool pushed = false;

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "gpu/exit.h"
+#include "gpu/ipc/ipc.h"
 
 #include <stdlib.h>
 
@@ -24,6 +25,8 @@ void mu_gpu_stop_lanes(mu_gpu *gpu) {
 static void on_failure(void *self) {
     mu_gpu *gpu = self;
     mu_gpu_stop_lanes(gpu);
+    if (gpu->ipc)
+        mu_ipc_on_failure(gpu->ipc);
     MU_LIST_EACH(node, &gpu->lanes)
         mu_lane_start_rescue(MU_CONTAINER(node, mu_lane, link));
 }
@@ -52,6 +55,7 @@ void mu_gpu_destroy(mu_gpu *gpu) {
     if (gpu->has_context)
         gpu->cuda.cuDevicePrimaryCtxRelease_v2(gpu->cuda.device);
     mu_rendezvous_release(gpu->rendezvous);
+    mu_ipc_destroy(gpu->ipc);
     free(gpu->ids);
     free(gpu);
 }

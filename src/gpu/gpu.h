@@ -9,6 +9,7 @@
 #include "store/rendezvous.h"
 
 typedef struct mu_gpu mu_gpu;
+struct mu_segment;
 
 typedef struct mu_gpu_config {
     int ordinal; /* -1: local_rank, modulo the number of devices */
@@ -23,7 +24,7 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
                             mu_gpu **gpu);
 /* On the forming thread, once the ranks have met. Returns when the group's communicator works, or
  * promptly once the group has failed. The caller fails the group with any error that it returns. */
-muster_status mu_gpu_form(mu_gpu *gpu);
+muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment);
 /* Instead, if the other ranks are PyTorch's. */
 muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patience patience);
 /* Every rank of the parent calls this, in the order of its collectives and before the child forms,

@@ -2,6 +2,7 @@
 #include "gpu/backend.h"
 
 #include "gpu/exit.h"
+#include "gpu/ipc/ipc.h"
 
 #include <stdlib.h>
 
@@ -73,10 +74,10 @@ static mu_task *next_task(mu_lane *lane, mu_task **partner) {
     if (lane->kind == MU_LANE_SELF) {
         task = first_of_kind(lane, MU_RECV);
         *partner = first_of_kind(lane, MU_SEND);
-        if (!*partner || !(*partner)->use.handed_over)
+        if (!*partner || !(*partner)->use.handed_over || !mu_ipc_has_turn(*partner))
             return NULL;
     }
-    return task && task->use.handed_over ? task : NULL;
+    return task && task->use.handed_over && mu_ipc_has_turn(task) ? task : NULL;
 }
 
 static void run_split(mu_lane *lane, mu_task *task) {
@@ -106,7 +107,7 @@ static void serve(mu_lane *lane) {
             mu_ledger_unlock(ledger);
             task->op ? mu_task_submit(task, partner) : run_split(lane, task);
             mu_ledger_lock(ledger);
-        } else {
+        } else if (!mu_ipc_await_turn(lane, has_graphs ? next_watch : MU_NEVER)) {
             mu_lane_sleep(lane, has_graphs ? next_watch : MU_NEVER);
         }
     }

@@ -113,21 +113,32 @@ mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
 }
 
 /* setenv may free the array that another thread is reading, so this swaps in a longer copy. */
-muster_status mu_nccl_connect_eagerly(void) {
+static muster_status set_default(const char *variable, char *assignment, char ***copy) {
     static mu_lock lock;
-    static char **extended;
     mu_lock_take(&lock);
-    bool wanted = !extended && !getenv("NCCL_RUNTIME_CONNECT");
+    char **extended = *copy;
+    bool wanted = !extended && !getenv(variable);
     size_t count = 0;
     while (environ && environ[count])
         count++;
     if (wanted && (extended = calloc(count + 2, sizeof *extended))) {
         for (size_t i = 0; i < count; i++)
             extended[i] = environ[i];
-        extended[count] = "NCCL_RUNTIME_CONNECT=0";
+        extended[count] = assignment;
+        *copy = extended;
         __atomic_store_n(&environ, extended, __ATOMIC_RELEASE);
     }
     bool failed = wanted && !extended;
     mu_lock_drop(&lock);
     return failed ? mu_out_of_memory() : MUSTER_OK;
+}
+
+muster_status mu_nccl_connect_eagerly(void) {
+    static char **copy;
+    return set_default("NCCL_RUNTIME_CONNECT", "NCCL_RUNTIME_CONNECT=0", &copy);
+}
+
+muster_status mu_nccl_allow_sharing(void) {
+    static char **copy;
+    return set_default("NCCL_MULTI_RANK_GPU_ENABLE", "NCCL_MULTI_RANK_GPU_ENABLE=1", &copy);
 }

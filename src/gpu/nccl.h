@@ -131,6 +131,8 @@ static inline muster_status mu_nccl_check(const mu_nccl *nccl, const char *call,
 muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings);
 /* Has NCCL connect collectives while it makes a communicator, unless the user has chosen. */
 muster_status mu_nccl_connect_eagerly(void);
+/* Turns on NCCL's mode for ranks that share a GPU, unless the environment speaks of it. */
+muster_status mu_nccl_allow_sharing(void);
 /* A bound of 0 is NCCL's choice. */
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas);
 /* "NCCL 2.28.9". */

@@ -1,6 +1,8 @@
 /* Noticing that kernels have ended. */
 #include "gpu/backend.h"
 
+#include "gpu/ipc/ipc.h"
+
 enum { MOST_AT_ONCE = 1024 };
 
 /* An aborted kernel ends like any other, here or on a peer whose garbage it then passes on. So the
@@ -33,6 +35,8 @@ static bool poll_oldest(mu_lane *lane) {
     task->references++;
     mu_ledger_unlock(gpu->ledger);
     int result = gpu->cuda.cuEventQuery(task->done);
+    if (result == MU_CUDA_SUCCESS && !mu_ipc_is_taken(task))
+        result = MU_CUDA_NOT_READY;
     if (result != MU_CUDA_SUCCESS && result != MU_CUDA_NOT_READY)
         mu_lane_break(lane, mu_cuda_check(&gpu->cuda, "cuEventQuery", result));
     mu_ledger_lock(gpu->ledger);

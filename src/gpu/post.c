@@ -1,6 +1,7 @@
 /* The caller's side: checking a call, and submitting it here or handing it to its lane. */
 #include "gpu/backend.h"
 
+#include "gpu/ipc/ipc.h"
 #include "gpu/mixed.h"
 #include "op/progress.h"
 
@@ -37,12 +38,17 @@ static muster_status check_fp8(mu_gpu *gpu) {
                     "reducing fp8 takes NCCL 2.24 and a GPU of compute capability 9.0");
 }
 
+static muster_status check_nccl_has(mu_gpu *gpu, const mu_signature *signature) {
+    MU_TRY(mu_calls_check(signature));
+    return mu_calls_need_fp8(signature) && gpu->ledger->size > 1 ? check_fp8(gpu) : MUSTER_OK;
+}
+
 static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured) {
-    MU_TRY(mu_calls_check(&entry->signature));
+    /* Ranks that share a GPU have every reduction. */
+    if (!gpu->ipc && check_nccl_has(gpu, &entry->signature) != MUSTER_OK && !mu_ipc_is_chosen(gpu))
+        MU_TRY(check_nccl_has(gpu, &entry->signature));
     if (gpu->ledger->peers)
         MU_TRY(mu_mixed_check(entry));
-    if (mu_calls_need_fp8(&entry->signature) && gpu->ledger->size > 1)
-        MU_TRY(check_fp8(gpu));
     /* Memory that a graph allocates does not exist until the graph runs. */
     if (captured)
         return MUSTER_OK;
@@ -159,7 +165,8 @@ static bool is_connected(const mu_task *task) {
 static bool may_submit_here(const mu_task *task) {
     const mu_lane *lane = task->lane;
     return !lane->gpu->stopping && lane->state == MU_LANE_READY && !lane->busy &&
-           lane->queue.next == &task->link && lane->kind != MU_LANE_SELF && is_connected(task) &&
+           lane->queue.next == &task->link && lane->kind != MU_LANE_SELF &&
+           (lane->gpu->ipc ? task->use.awaited_peers : is_connected(task)) &&
            mu_lane_has_room(lane) &&
            !(mu_lane_uses_nccl(lane) && mu_nccl_needs_own_thread(&lane->gpu->nccl));
 }
@@ -190,6 +197,8 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
     /* The transfers of a batch must not wait for each other on one stream. And NCCL's own thread
      * would take the per-thread stream to mean its own. */
     bool direct = !call->has_handle && call == task->op && call->stream != MU_STREAM_PER_THREAD;
+    if (direct && task->lane->gpu->ipc)
+        mu_ipc_await_peers(task);
     if (direct && claim_lane(task)) {
         task->use.direct = true;
         mu_task_submit(task, NULL);
@@ -231,6 +240,8 @@ static muster_status launch(mu_gpu *gpu, mu_op *op) {
         captured = unit->device.task->use.graph != NULL;
         if (unit->device.task->use.place_in_launch == 0)
             MU_TRY(start_task(unit->device.task, op));
+        else
+            MU_TRY(mu_ipc_ready_follower(unit->device.task));
     }
     /* A capture may end as soon as the call returns, so even with a handle it waits. */
     if (op->has_handle && (!captured || lacks_own_half(gpu, op, true)))

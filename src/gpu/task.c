@@ -1,6 +1,8 @@
 /* A task's life: taken from its lane's pool, put on a stream, finished and given back. */
 #include "gpu/backend.h"
 
+#include "gpu/ipc/ipc.h"
+
 #include <stdlib.h>
 
 static void assign(mu_task *task, mu_op *op) {
@@ -32,7 +34,7 @@ muster_status mu_task_take(mu_lane *lane, mu_op *op, mu_task **task) {
 
 void mu_task_hand_over(mu_task *task) {
     task->use.handed_over = true;
-    if (!task->lane->gpu->stopping)
+    if (!task->lane->gpu->stopping && !task->lane->gpu->ipc)
         mu_order_owe(&task->use.turn);
     mu_bell_ring_fenced(&task->lane->bell);
 }
@@ -86,13 +88,17 @@ static muster_status copy_to_self(const mu_task *receive, const mu_task *send, m
     return mu_cuda_copy(cuda, receive->op->out, send->op->in, bytes, stream);
 }
 
-static muster_status launch(mu_task *task, mu_stream *stream) {
+static muster_status launch_by_transport(mu_task *task, mu_stream *stream) {
     mu_lane *lane = task->lane;
     mu_launch target = {&lane->gpu->cuda, &lane->comm, stream, lane->barrier_word};
+    return lane->gpu->ipc ? mu_ipc_launch(task, stream) : mu_calls_launch(&target, task->op);
+}
+
+static muster_status launch(mu_task *task, mu_stream *stream) {
     if (!task->use.graph)
-        return mu_calls_launch(&target, task->op);
+        return launch_by_transport(task, stream);
     MU_TRY(mu_graph_mark_replay(task, stream, true));
-    MU_TRY(mu_calls_launch(&target, task->op));
+    MU_TRY(launch_by_transport(task, stream));
     return mu_graph_mark_replay(task, stream, false);
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "gpu/exit.h"
+#include "gpu/ipc/ipc.h"
 
 /* How long a thread inside NCCL gets to come out unasked. One that polls does so at once. */
 #define BLOCKING_PATIENCE_NS (20 * MU_MS)
@@ -148,6 +149,7 @@ bool mu_lane_tear_down(mu_lane *lane) {
     mu_comm_abort(&lane->comm);
     if (!await_graphs(lane))
         return false;
+    mu_ipc_end_lane(lane);
     free_resources(lane);
     return true;
 }

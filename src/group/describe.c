@@ -41,7 +41,7 @@ static muster_status read_ranks(const mu_arguments *arguments, mu_op *op) {
     REFUSE_IF(arguments->tag < 0, "tag %d is negative", arguments->tag);
     if (MU_UNLIKELY(from_any && mu_op_on_device(op)))
         return mu_error(MUSTER_ERR_UNSUPPORTED,
-                        "NCCL cannot receive from any rank; name the peer, or use host buffers");
+                        "a GPU cannot receive from any rank; name the peer, or use host buffers");
     if (mu_kind_is_transfer(arguments->kind)) {
         op->peer = arguments->rank;
         op->signature.tag = arguments->tag;

@@ -55,7 +55,7 @@ static muster_status set_up_backends(muster_group *group) {
     mu_ledger *ledger = &group->ledger;
     MU_TRY(mu_host_form(group->host));
     if (group->gpu)
-        MU_TRY(mu_gpu_form(group->gpu));
+        MU_TRY(mu_gpu_form(group->gpu, mu_host_segment(group->host)));
     ledger->set_up = true;
     /* A barrier, so that "ready" speaks for all the ranks. */
     MU_TRY(mu_health_all_gather(group->health, NULL, ledger->size, MU_KEY_FORMED, NULL, 0, NULL));

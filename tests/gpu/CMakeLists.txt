@@ -13,6 +13,7 @@ set_target_properties(stand_in_cuda PROPERTIES SOVERSION 1)
 set_target_properties(stand_in_nccl PROPERTIES SOVERSION 2)
 target_sources(stand_in_nccl PRIVATE ../model/serial.c)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
+target_compile_options(stand_in_cuda PRIVATE -ffp-contract=off)
 add_dependencies(tests stand_in_nccl)
 
 add_library(test_gpu STATIC EXCLUDE_FROM_ALL harness.c)
@@ -22,7 +23,7 @@ target_link_libraries(test_gpu PUBLIC test_model test_chaos)
 add_dependencies(test_gpu stand_in_nccl)
 muster_add_tests(test_gpu)
 
-file(GLOB backend CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.c)
+file(GLOB_RECURSE backend CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.c)
 add_library(fallible_backend OBJECT EXCLUDE_FROM_ALL ${backend})
 target_compile_definitions(fallible_backend PRIVATE calloc=fallible_calloc)
 target_link_libraries(fallible_backend PRIVATE test_support)
@@ -43,6 +44,9 @@ add_dependencies(tests gpu_without_poll)
 add_test(NAME gpu_without_poll_fails COMMAND gpu_without_poll launches_are_late)
 set_tests_properties(gpu_without_poll_fails PROPERTIES PASS_REGULAR_EXPRESSION "FAIL muster_reads")
 
+add_test(NAME gpu_kernel_is_current COMMAND ${PROJECT_SOURCE_DIR}/src/gpu/ipc/kernel/generate.sh
+                                            --check)
+
 # On a real GPU. Plain ctest leaves these out; on-gpu.sh runs them.
 add_custom_target(gpu_tests)
 function(add_real_test name program)
@@ -55,7 +59,7 @@ endfunction()
 
 set(MUSTER_OLD_NCCL "" CACHE FILEPATH "libnccl.so.2 of NCCL 2.22.3, for tests on a real GPU")
 set(in_full TEST_TRANSFERS=10000 TEST_FIRST_CONTACTS=100)
-foreach(program transfers collectives model faults graphs chaos)
+foreach(program transfers collectives model faults graphs chaos shared shared_faults shared_model)
   add_real_test(${program} ${program})
 endforeach()
 foreach(mode auto nonblocking blocking)

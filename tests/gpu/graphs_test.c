@@ -11,22 +11,13 @@ static mu_stream *begin_capture(int mode) {
     return stream;
 }
 
-static mu_cuda_exec *end_capture(mu_stream *stream) {
-    mu_cuda_graph *graph = NULL;
-    mu_cuda_exec *exec = NULL;
-    CU(cuStreamEndCapture, stream, &graph);
-    CU(cuGraphInstantiateWithFlags, &exec, graph, 0);
-    CU(cuGraphDestroy, graph);
-    return exec;
-}
-
 static mu_cuda_exec *capture_sum(muster_group *group, int32_t *number, int64_t timeout_ms) {
     gpu_check_sum(group);
     mu_stream *stream = begin_capture(GLOBAL);
     job_sync();
     CHECK_OK(muster_all_reduce(group, number, number, 1, MUSTER_I32, MUSTER_SUM,
                                MUSTER_CALL(.stream = stream, .timeout_ms = timeout_ms)));
-    mu_cuda_exec *exec = end_capture(stream);
+    mu_cuda_exec *exec = gpu_end_capture(stream);
     CHECK_OK(muster_group_flush(group));
     return exec;
 }
@@ -55,7 +46,7 @@ GPU_TEST(collectives_and_transfers_replay, 2) {
     CHECK_OK(muster_batch(group, batch, MU_LENGTH(batch), MUSTER_CALL(.stream = stream)));
     CHECK_OK(
         muster_all_to_all(group, got + 2, got + 2, 1, MUSTER_I32, MUSTER_CALL(.stream = stream)));
-    mu_cuda_exec *exec = end_capture(stream);
+    mu_cuda_exec *exec = gpu_end_capture(stream);
     CHECK_OK(gpu_finish(work));
     CHECK_EQ(gpu_read_number(sum), 1);
     for (int round = 1; round <= 3; round++) {

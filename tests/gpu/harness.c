@@ -12,6 +12,7 @@ driver_calls driver;
 stand_in_controls *controls;
 
 static void (*rank_body)(int rank);
+static bool on_one_gpu;
 
 bool gpu_is_real(void) {
     return test_knob("TEST_REAL_GPU", 0);
@@ -36,6 +37,7 @@ static void find(void *library, const char *name, void *place) {
 static void share_gpu(int rank) {
     char host[32];
     snprintf(host, sizeof host, "test-rank-%d", rank);
+    setenv("MUSTER_GPU_TRANSPORT", "nccl", 1);
     setenv("NCCL_HOSTID", host, 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
     setenv("NCCL_RAS_ENABLE", "0", 1);
@@ -67,15 +69,22 @@ void gpu_start(int rank) {
     mu_context *context = NULL;
     CU(cuInit, 0);
     CU(cuDeviceGetCount, &count);
-    CU(cuDeviceGet, &device, rank % count);
+    CU(cuDeviceGet, &device, on_one_gpu ? 0 : rank % count);
     CU(cuDevicePrimaryCtxRetain, &context, device);
     CU(cuCtxSetCurrent, context);
-    if (gpu_is_real() && count < job_size())
+    if (gpu_is_real() && count < job_size() && !on_one_gpu)
         share_gpu(rank);
 }
 
-static void be_rank(int rank) {
+void gpu_start_sharing(int rank) {
+    on_one_gpu = true;
+    unsetenv("MUSTER_GPU_TRANSPORT");
     gpu_start(rank);
+    setenv("MUSTER_NCCL_LIBRARY", "/these/ranks/need/no/nccl", 1);
+}
+
+static void be_rank(int rank) {
+    on_one_gpu ? gpu_start_sharing(rank) : gpu_start(rank);
     rank_body(rank);
 }
 
@@ -88,6 +97,16 @@ void gpu_run(int size, void (*body)(int rank)) {
 void gpu_run_in_one_queue(int size, void (*body)(int rank)) {
     setenv(gpu_is_real() ? "CUDA_DEVICE_MAX_CONNECTIONS" : "STAND_IN_QUEUES", "1", 1);
     gpu_run(size, body);
+}
+
+void gpu_run_sharing(int size, void (*body)(int rank)) {
+    on_one_gpu = true;
+    gpu_run(size, body);
+}
+
+void gpu_run_sharing_serially(int size, void (*body)(int rank)) {
+    setenv(gpu_is_real() ? "CUDA_DEVICE_MAX_CONNECTIONS" : "STAND_IN_SERIAL", "1", 1);
+    gpu_run_sharing(size, body);
 }
 
 void gpu_set_flavour(const char *version, const char *mode) {
@@ -108,8 +127,12 @@ void gpu_run_each_flavour(int size, void (*body)(int rank)) {
     }
 }
 
+const char *gpu_device(void) {
+    return on_one_gpu ? "cuda:0" : "cuda";
+}
+
 muster_group *gpu_open(void) {
-    return job_open(MUSTER_OPTIONS(.device = "cuda"));
+    return job_open(MUSTER_OPTIONS(.device = gpu_device()));
 }
 
 void *gpu_alloc(size_t bytes) {
@@ -120,6 +143,13 @@ void *gpu_alloc(size_t bytes) {
 
 void gpu_free(void *buffer) {
     CU(cuMemFree_v2, buffer);
+}
+
+void *gpu_alloc_pooled(size_t bytes) {
+    void *buffer = NULL;
+    CU(cuMemAllocAsync, &buffer, bytes, NULL);
+    CU(cuStreamSynchronize, NULL);
+    return buffer;
 }
 
 void gpu_upload(void *buffer, const void *from, size_t bytes) {
@@ -190,6 +220,15 @@ _Atomic uint32_t *gpu_gate(mu_stream *stream) {
     *word = 0;
     CU(cuStreamWaitValue32_v2, stream, (void *)word, 1, 0);
     return word;
+}
+
+mu_cuda_exec *gpu_end_capture(mu_stream *stream) {
+    mu_cuda_graph *graph = NULL;
+    mu_cuda_exec *exec = NULL;
+    CU(cuStreamEndCapture, stream, &graph);
+    CU(cuGraphInstantiateWithFlags, &exec, graph, 0);
+    CU(cuGraphDestroy, graph);
+    return exec;
 }
 
 muster_status gpu_finish(muster_work *work) {

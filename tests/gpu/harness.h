@@ -29,6 +29,9 @@ extern stand_in_controls *controls;
 /* On the stand-ins, once for each way in which versions and modes of NCCL differ. */
 #define GPU_TEST(name, size) GPU_TEST_WITH(gpu_run_each_flavour, name, size)
 #define GPU_TEST_ONCE(name, size) GPU_TEST_WITH(gpu_run, name, size)
+/* All ranks are on one GPU, and use CUDA IPC. In the second, each has one hardware queue. */
+#define SHARED_TEST(name, size) GPU_TEST_WITH(gpu_run_sharing, name, size)
+#define SERIAL_TEST(name, size) GPU_TEST_WITH(gpu_run_sharing_serially, name, size)
 
 bool gpu_is_real(void);
 /* job_run, with gpu_start on each rank. */
@@ -36,15 +39,20 @@ void gpu_run(int size, void (*body)(int rank));
 void gpu_run_each_flavour(int size, void (*body)(int rank));
 /* gpu_run, with all streams in one hardware queue, where every false dependency shows. */
 void gpu_run_in_one_queue(int size, void (*body)(int rank));
+void gpu_run_sharing(int size, void (*body)(int rank));
+void gpu_run_sharing_serially(int size, void (*body)(int rank));
 /* Chooses the stand-in's version of NCCL, and MUSTER_NCCL_MODE. */
 void gpu_set_flavour(const char *version, const char *mode);
 /* Loads the driver, and makes this rank's device current. */
 void gpu_start(int rank);
+void gpu_start_sharing(int rank);
+const char *gpu_device(void);
 muster_group *gpu_open(void);
 
 /* Memory lasts until gpu_free, or to the end of the process. Copies are over when they return, and
  * wait for the default stream. */
 void *gpu_alloc(size_t bytes);
+void *gpu_alloc_pooled(size_t bytes); /* stream-ordered, so CUDA IPC cannot export it */
 void gpu_free(void *buffer);
 void gpu_upload(void *buffer, const void *from, size_t bytes);
 void gpu_download(void *to, const void *buffer, size_t bytes);
@@ -62,6 +70,7 @@ void gpu_check_sum(muster_group *group);
 mu_stream *gpu_stream(void);
 /* Holds up the stream until 1 is stored in the word. */
 _Atomic uint32_t *gpu_gate(mu_stream *stream);
+mu_cuda_exec *gpu_end_capture(mu_stream *stream);
 
 /* Waits for the work, and releases it. */
 muster_status gpu_finish(muster_work *work);

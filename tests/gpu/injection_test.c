@@ -25,6 +25,13 @@ typedef struct tally {
     _Atomic bool failed;
 } tally;
 
+/* ThreadSanitizer would sleep for a second at the exit of each of several hundred jobs. */
+const char *__tsan_default_options(void);
+
+const char *__tsan_default_options(void) {
+    return "atexit_sleep_ms=0";
+}
+
 static char doomed_name[40];
 static int doomed_turn;
 /* The test's own calls to the driver are not the subject. */
@@ -143,9 +150,9 @@ static void play(int rank) {
     scene s = {NULL, rank, gpu_copy_of((int32_t[4]){1 + rank}, 16), gpu_stream()};
     int objects = controls->live_objects;
     controls->fails = rank == 0 ? is_doomed : NULL;
-    if (muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group) != MUSTER_OK) {
+    if (muster_group_open(MUSTER_OPTIONS(.device = gpu_device()), &s.group) != MUSTER_OK) {
         CHECK_TEXT(muster_last_error(), "out of memory");
-        CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &s.group));
+        CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = gpu_device()), &s.group));
     }
     muster_status status = do_everything(&s);
     if (status != MUSTER_OK) {
@@ -168,13 +175,13 @@ static bool is_part_of_polling(const char *call) {
                   call);
 }
 
-static void fail_each_call(const char *version) {
+static void fail_each_call(const char *version, void (*run)(int, void (*)(int))) {
     int failures = 0;
     gpu_set_flavour(version, "auto");
     setenv("STAND_IN_DELAY_US", "0", 1);
     test_allow_seconds(600);
     mu_reserved_streams = 2;
-    gpu_run(2, play);
+    run(2, play);
     tally healthy = *(tally *)job_shared();
     for (int at = 0; healthy.calls[at].count > 0; at++) {
         memcpy(doomed_name, healthy.calls[at].name, sizeof doomed_name);
@@ -184,7 +191,7 @@ static void fail_each_call(const char *version) {
         for (doomed_turn = 1; doomed_turn <= turns; doomed_turn++) {
             if (test_knob("TEST_VERBOSE", 0))
                 fprintf(stderr, "failing call %d of %s\n", doomed_turn, doomed_name);
-            gpu_run(2, play);
+            run(2, play);
             failures += ((tally *)job_shared())->failed;
         }
     }
@@ -193,11 +200,15 @@ static void fail_each_call(const char *version) {
 }
 
 TEST(each_call_fails_in_turn_with_blocking_communicators) {
-    fail_each_call("22809");
+    fail_each_call("22809", gpu_run);
 }
 
 TEST(each_call_fails_in_turn_with_non_blocking_communicators) {
-    fail_each_call("22501");
+    fail_each_call("22501", gpu_run);
+}
+
+TEST(each_call_fails_in_turn_on_a_shared_gpu) {
+    fail_each_call("22809", gpu_run_sharing);
 }
 
 GPU_TEST_ONCE(abort_and_close_return_though_nccls_abort_sticks, 2) {

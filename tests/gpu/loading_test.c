@@ -43,12 +43,14 @@ GPU_TEST_ONCE(another_library_or_an_old_nccl_is_refused, 1) {
                 "has no ncclGetVersion");
 }
 
-GPU_TEST_ONCE(two_ranks_on_one_gpu_are_told_the_cure, 2) {
+GPU_TEST_ONCE(two_ranks_that_force_nccl_on_one_gpu_are_told_the_cure, 2) {
+    setenv("MUSTER_GPU_TRANSPORT", rank ? "nccl" : "auto", 1);
     check_cannot_form("cuda:0", MUSTER_ERR_DEVICE, "rank 0 and rank 1 are on the same GPU",
                       "--share-gpu");
 }
 
 GPU_TEST_ONCE(ranks_with_their_own_host_ids_share_a_gpu, 2) {
+    setenv("MUSTER_GPU_TRANSPORT", "nccl", 1);
     setenv("NCCL_HOSTID", rank ? "one" : "other", 1);
     muster_group *group = job_open(MUSTER_OPTIONS(.device = "cuda:0"));
     mu_context *before = NULL;
@@ -58,6 +60,25 @@ GPU_TEST_ONCE(ranks_with_their_own_host_ids_share_a_gpu, 2) {
     gpu_check_sum(group);
     CU(cuCtxGetCurrent, &after);
     CHECK(before == after);
+    CHECK_OK(muster_group_close(group));
+}
+
+GPU_TEST_ONCE(a_partly_shared_group_is_told_the_cure, 3) {
+    check_cannot_form(rank == 1 ? "cuda:1" : "cuda:0", MUSTER_ERR_DEVICE,
+                      "rank 0 and rank 2 are on the same GPU", "NCCL 2.30.3");
+}
+
+/* The child is split from the parent's communicator, and then has no use for it. */
+GPU_TEST_ONCE(a_partly_shared_group_uses_nccls_own_mode_and_its_child_ipc, 3) {
+    gpu_set_flavour("23203", "auto");
+    muster_group *group = job_open(MUSTER_OPTIONS(.device = rank == 1 ? "cuda:1" : "cuda:0"));
+    muster_group *child = NULL;
+    gpu_check_sum(group);
+    CHECK_EQ(controls->mappings, 0);
+    CHECK_OK(muster_group_split(group, rank % 2, 0, &child));
+    gpu_check_sum(child);
+    CHECK_EQ(controls->mappings_made, rank != 1);
+    CHECK_OK(muster_group_close(child));
     CHECK_OK(muster_group_close(group));
 }
 

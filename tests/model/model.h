@@ -28,6 +28,7 @@ typedef struct model_target {
     bool any_order;
     /* Receives name their peer, and are posted in the order of the sends whatever the tags. */
     bool ordered_transfers;
+    bool named_senders;   /* only the first of those two */
     bool no_children;     /* neither split nor subgroup */
     uint32_t call_flags;  /* muster_call.flags */
     size_t largest_bytes; /* of a buffer, roughly; 0: 4 MiB */

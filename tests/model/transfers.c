@@ -69,7 +69,8 @@ static void post_end(sequence *run, const muster_transfer *t, bool with_handle) 
     current->senders[current->sender_count].reported = -2;
     current->senders[current->sender_count].expected = t->peer;
     how.source = &current->senders[current->sender_count++].reported;
-    bool from_any = t->tag >= COMMON_TAGS && !run->target->ordered_transfers;
+    bool from_any =
+        t->tag >= COMMON_TAGS && !run->target->ordered_transfers && !run->target->named_senders;
     step_posted(run, muster_recv(run->group, t->data, t->count, t->dtype,
                                  from_any ? MUSTER_ANY_RANK : t->peer, &how));
 }

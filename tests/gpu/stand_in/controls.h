@@ -4,9 +4,12 @@
  *   STAND_IN_DEVICES        how many GPUs there are (16)
  *   STAND_IN_NCCL_VERSION   whose contract NCCL keeps (22809)
  *   STAND_IN_DELAY_US       NCCL's threads start work after a random time up to this (200)
+ *   TEST_SEED               seeds those delays
  *   STAND_IN_QUEUES         1: all streams share one hardware queue, where work that waits for
- * other work holds up whatever came later (0: each has its own) TEST_SEED               seeds those
- * delays
+ *                           other work holds up whatever came later (0: each has its own)
+ *   STAND_IN_SERIAL         1: the worst that CUDA allows. All work runs in the order of its calls,
+ *                           and a call that waits for the device holds up all other threads' calls
+ *   STAND_IN_SMALL_BYTES    allocations up to this size may not be exported (1 MiB)
  *
  * Misuse that would corrupt memory in the real libraries ends the process with a message. */
 #ifndef TESTS_GPU_STAND_IN_CONTROLS_H
@@ -24,6 +27,8 @@ typedef struct stand_in_controls {
 
     _Atomic int live_objects; /* streams, events, memory, contexts, communicators, registrations */
     _Atomic int kernels;
+    _Atomic int mappings; /* of other processes' memory, now and ever */
+    _Atomic int mappings_made;
     _Atomic int jobs;     /* threads that NCCL has started */
     _Atomic int own_jobs; /* those of them that the process's first thread asked for */
     _Atomic int id_count; /* of the last communicator made from ids */
@@ -45,7 +50,6 @@ typedef struct mu_cuda_exec mu_cuda_exec;
     X(cuMemcpyHtoD_v2, (void *to, const void *from, size_t bytes))                                \
     X(cuMemcpyDtoH_v2, (void *to, const void *from, size_t bytes))                                \
     X(cuStreamCreate, (mu_stream * *stream, unsigned flags))                                      \
-    X(cuStreamWaitValue32_v2, (mu_stream * stream, void *word, uint32_t value, unsigned flags))   \
     X(cuEventSynchronize, (mu_event * event))                                                     \
     X(cuStreamBeginCapture_v2, (mu_stream * stream, int mode))                                    \
     X(cuStreamEndCapture, (mu_stream * stream, mu_cuda_graph * *graph))                           \

@@ -16,8 +16,11 @@ static pthread_cond_t ended = PTHREAD_COND_INITIALIZER;
 static mu_list streams = {&streams, &streams};
 static mu_stream *default_stream;
 static uint64_t commands_queued;
+static uint64_t commands_ended;
 static bool running;
 static bool one_queue;
+static bool is_serial;
+static int quiescing;
 
 void device_lock(void) {
     pthread_mutex_lock(&lock);
@@ -30,6 +33,12 @@ int device_unlock(int result) {
 
 void device_wait(void) {
     pthread_cond_wait(&ended, &lock);
+}
+
+void device_enter(void) {
+    device_lock();
+    while (is_serial && quiescing > 0)
+        device_wait();
 }
 
 marker *marker_hold(marker *point) {
@@ -53,10 +62,14 @@ static bool execute(command *next) {
         memmove(next->to, next->from, next->size);
         return true;
     case WRITE_WORD:
+        if (!memory_find(next->to, sizeof(uint32_t)))
+            stand_in_die("a stream writes a word that is not pinned");
         *(_Atomic uint32_t *)next->to = (uint32_t)next->size;
         return true;
     case AWAIT_WORD:
-        return *(_Atomic uint32_t *)next->to >= next->size;
+        if (!memory_find(next->to, sizeof(uint32_t)))
+            stand_in_die("a stream waits for a word that is not pinned");
+        return (int32_t)(*(_Atomic uint32_t *)next->to - (uint32_t)next->size) >= 0;
     case KERNEL:
         return next->step(next->to);
     case FREE:
@@ -94,8 +107,10 @@ static bool advance(mu_stream *stream) {
     bool moved = false;
     MU_LIST_EACH(node, &stream->commands) {
         command *next = MU_CONTAINER(node, command, link);
-        if ((one_queue && is_held_in_queue(next)) || !execute(next))
+        if ((is_serial && next->number != commands_ended + 1) ||
+            (one_queue && is_held_in_queue(next)) || !execute(next))
             break;
+        commands_ended++;
         mu_list_remove(node);
         marker_drop(next->point);
         if (next->release)
@@ -110,7 +125,7 @@ void device_remove_stream(mu_stream *stream) {
     stream->destroyed = true;
     if (mu_list_empty(&stream->commands)) {
         mu_list_remove(&stream->link);
-        free(stream);
+        free(stream); /* NOLINT(clang-analyzer-unix.Malloc): the default streams never get here */
     }
 }
 
@@ -162,6 +177,7 @@ static void start_device(void) {
     pthread_setname_np(thread, "stand-in-gpu");
     pthread_detach(thread);
     running = true;
+    is_serial = stand_in_setting("STAND_IN_SERIAL", 0);
 }
 
 mu_stream *device_add_stream(bool blocking) {
@@ -219,6 +235,13 @@ void stand_in_use_queue(void) {
     device_await(stream, false);
     device_remove_stream(stream);
     device_unlock(0);
+}
+
+void device_quiesce(void) {
+    quiescing++;
+    device_await(NULL, false);
+    quiescing--;
+    pthread_cond_broadcast(&ended);
 }
 
 void stand_in_drain(void) {

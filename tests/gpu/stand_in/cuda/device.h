@@ -10,7 +10,9 @@ enum {
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
+    INVALID_PTX = 218,
     INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_INVALIDATED = 901,
     CAPTURE_UNJOINED = 904,
@@ -64,6 +66,8 @@ struct mu_event {
 
 /* Everything below is called with the lock, which also runs the commands. */
 void device_lock(void);
+/* The same for a call of the driver's, which may have to wait for another. */
+void device_enter(void);
 /* Returns `result`. */
 int device_unlock(int result);
 /* Drops the lock until some command has ended. */
@@ -76,6 +80,8 @@ mu_stream *device_resolve(mu_stream *stream);
 void device_queue(mu_stream *stream, command next);
 /* Waits for what is on the stream; with NULL, on all blocking streams or on all. */
 void device_await(const mu_stream *stream, bool blocking_only);
+/* Waits for all streams, as freeing does. */
+void device_quiesce(void);
 marker *marker_hold(marker *point);
 void marker_drop(marker *point);
 
@@ -88,6 +94,26 @@ int capture_check_safe(void);
 void graph_drop(mu_cuda_graph *graph);
 void graph_own(mu_cuda_graph *graph, void (*release)(void *), void *arg);
 
+/* Memory that the driver knows. */
+typedef struct allocation {
+    mu_list link;
+    enum { ON_DEVICE, POOLED, PINNED, REGISTERED, IMPORTED } kind;
+    char *data;
+    size_t bytes;
+    uint64_t id;
+    int device;
+    int fd;          /* -1 unless other processes can map it */
+    char *host_data; /* registered memory has another address on the host */
+    int opens;       /* these two are an import's */
+    mu_ipc_handle handle;
+} allocation;
+
+extern mu_list allocations;
+
+allocation *memory_add(int kind, char *data, size_t bytes);
+void memory_forget(allocation *block);
+/* NULL unless one allocation holds the whole range. */
+allocation *memory_find(const void *data, size_t bytes);
 void memory_free(void *data);
 
 /* Starts a call that needs a context, and takes the lock. */
@@ -97,7 +123,7 @@ void memory_free(void *data);
             return INVALID_CONTEXT;   \
         if (stand_in_fails(__func__)) \
             return UNKNOWN;           \
-        device_lock();                \
+        device_enter();               \
     } while (0)
 
 /* Ends a call that gives something back: it does so even when it reports a failure. */

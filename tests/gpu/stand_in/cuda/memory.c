@@ -1,71 +1,96 @@
-/* Device memory is the host's, so the sanitizers watch over it. */
+/* Device memory is the host's, so the sanitizers watch over it. Large allocations are files in
+ * memory instead, which other processes can map. */
 #include "stand_in/cuda/device.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum { JUNK = 0xd7, DEVICE_MEMORY = 2 };
 
-typedef struct allocation {
-    mu_list link;
-    char *data;
-    size_t bytes;
-} allocation;
+mu_list allocations = {&allocations, &allocations};
 
-static mu_list allocations = {&allocations, &allocations};
-
-static allocation *find(const void *pointer) {
+allocation *memory_find(const void *data, size_t bytes) {
     MU_LIST_EACH(node, &allocations) {
         allocation *block = MU_CONTAINER(node, allocation, link);
-        if ((uintptr_t)pointer - (uintptr_t)block->data < block->bytes)
-            return block;
+        size_t offset = (uintptr_t)data - (uintptr_t)block->data;
+        if (offset < block->bytes)
+            return bytes <= block->bytes - offset ? block : NULL;
     }
     return NULL;
 }
 
-static int allocate(void **data, size_t bytes) {
-    if (bytes == 0)
-        return MU_CUDA_INVALID_VALUE;
-    *data = malloc(bytes);
-    if (!*data)
-        return OUT_OF_MEMORY;
+allocation *memory_add(int kind, char *data, size_t bytes) {
+    static uint64_t ids_given;
     allocation *block = stand_in_alloc(sizeof *block);
-    block->data = memset(*data, JUNK, bytes);
-    block->bytes = bytes;
+    *block = (allocation){.kind = kind, .data = data, .bytes = bytes, .id = ++ids_given, .fd = -1};
+    block->device = stand_in_device();
     mu_list_append(&allocations, &block->link);
     stand_in.live_objects++;
-    return MU_CUDA_SUCCESS;
+    return block;
 }
 
-void memory_free(void *data) {
-    allocation *block = find(data);
-    if (!block || block->data != data)
-        stand_in_die("memory was freed that was not allocated");
+void memory_forget(allocation *block) {
     mu_list_remove(&block->link);
-    free(block->data);
     free(block);
     stand_in.live_objects--;
 }
 
-static int allocate_outside_capture(void **data, size_t bytes) {
+static void *map_new_file(size_t bytes, int *fd) {
+    *fd = memfd_create("stand-in", MFD_CLOEXEC);
+    if (*fd < 0 || ftruncate(*fd, (off_t)bytes))
+        stand_in_die("no file can be made for device memory");
+    void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
+    return data == MAP_FAILED ? NULL : data;
+}
+
+static int allocate(void **data, size_t bytes, int kind) {
+    size_t largest_small = stand_in_setting("STAND_IN_SMALL_BYTES", MU_MIB);
+    int fd = -1;
+    if (bytes == 0)
+        return MU_CUDA_INVALID_VALUE;
+    *data = kind == ON_DEVICE && bytes > largest_small ? map_new_file(bytes, &fd) : malloc(bytes);
+    if (!*data)
+        return OUT_OF_MEMORY;
+    /* Touching all of a large file would take longer than most tests. */
+    memset(*data, JUNK, fd < 0 ? bytes : MU_MIN(bytes, 64 * MU_KIB));
+    memory_add(kind, *data, bytes)->fd = fd;
+    return MU_CUDA_SUCCESS;
+}
+
+void memory_free(void *data) {
+    allocation *block = memory_find(data, 0);
+    if (!block || block->data != data || block->kind == REGISTERED || block->kind == IMPORTED)
+        stand_in_die("memory was freed that was not allocated");
+    if (block->fd < 0) {
+        free(data);
+    } else {
+        munmap(data, block->bytes);
+        close(block->fd);
+    }
+    memory_forget(block);
+}
+
+static int allocate_outside_capture(void **data, size_t bytes, int kind) {
     int result = capture_check_safe();
-    return result == MU_CUDA_SUCCESS ? allocate(data, bytes) : result;
+    return result == MU_CUDA_SUCCESS ? allocate(data, bytes, kind) : result;
 }
 
 int cuMemAlloc_v2(void **data, size_t bytes) {
     BEGIN_CALL();
-    return device_unlock(allocate_outside_capture(data, bytes));
+    return device_unlock(allocate_outside_capture(data, bytes, ON_DEVICE));
 }
 
 int cuMemHostAlloc(void **data, size_t bytes, unsigned flags) {
     (void)flags;
     BEGIN_CALL();
-    return device_unlock(allocate_outside_capture(data, bytes));
+    return device_unlock(allocate_outside_capture(data, bytes, PINNED));
 }
 
 int cuMemFree_v2(void *data) {
     device_lock();
-    device_await(NULL, false);
+    device_quiesce();
     memory_free(data);
     return device_unlock(RELEASED());
 }
@@ -77,7 +102,7 @@ int cuMemFreeHost(void *data) {
 int cuMemAllocAsync(void **data, size_t bytes, mu_stream *stream) {
     (void)stream;
     BEGIN_CALL();
-    return device_unlock(allocate(data, bytes));
+    return device_unlock(allocate(data, bytes, POOLED));
 }
 
 int cuMemFreeAsync(void *data, mu_stream *stream) {
@@ -98,12 +123,39 @@ int cuMemGetInfo_v2(size_t *available, size_t *total) {
 int cuPointerGetAttribute(void *value, int attribute, const void *pointer) {
     BEGIN_CALL();
     *(int *)value = DEVICE_MEMORY;
-    bool known = attribute == MU_CUDA_POINTER_MEMORY_TYPE && find(pointer);
+    bool known = attribute == MU_CUDA_POINTER_MEMORY_TYPE && memory_find(pointer, 0);
     return device_unlock(known ? MU_CUDA_SUCCESS : MU_CUDA_INVALID_VALUE);
+}
+
+static void write_attribute(void *value, int attribute, const allocation *block) {
+    if (attribute == MU_CUDA_POINTER_BUFFER_ID)
+        *(uint64_t *)value = block->id;
+    else if (attribute == MU_CUDA_POINTER_RANGE_START)
+        *(char **)value = block->data;
+    else if (attribute == MU_CUDA_POINTER_RANGE_SIZE)
+        *(size_t *)value = block->bytes;
+    else if (attribute == MU_CUDA_POINTER_DEVICE_ORDINAL)
+        *(int *)value = block->device;
+    else if (attribute == MU_CUDA_POINTER_IS_IPC_CAPABLE)
+        *(bool *)value = block->data && block->kind == ON_DEVICE;
+    else
+        stand_in_die("it does not know this attribute of a pointer");
+}
+
+int cuPointerGetAttributes(unsigned count, int *attributes, void **values, const void *pointer) {
+    static const allocation none = {.device = -2};
+    BEGIN_CALL();
+    const allocation *block = memory_find(pointer, 0);
+    for (unsigned i = 0; i < count; i++)
+        write_attribute(values[i], attributes[i], block ? block : &none);
+    return device_unlock(MU_CUDA_SUCCESS);
 }
 
 int cuMemcpyAsync(void *to, const void *from, size_t bytes, mu_stream *stream) {
     BEGIN_CALL();
+    if ((memory_find(to, 0) && !memory_find(to, bytes)) ||
+        (memory_find(from, 0) && !memory_find(from, bytes)))
+        return device_unlock(MU_CUDA_INVALID_VALUE);
     device_queue(stream, (command){.kind = COPY, .to = to, .from = from, .size = bytes});
     return device_unlock(MU_CUDA_SUCCESS);
 }

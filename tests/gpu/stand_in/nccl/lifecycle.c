@@ -81,6 +81,7 @@ static int attach(mu_nccl_comm *comm, const mu_nccl_comm *owner) {
     comm->shared = map_segment(&comm->id);
     if (!comm->shared)
         return REMOTE_ERROR;
+    bool may_share = version_from(30) && stand_in_setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
     member *members = comm->shared->members;
     members[comm->rank].gpu = own_gpu();
     members[comm->rank].meetings = 1;
@@ -89,8 +90,10 @@ static int attach(mu_nccl_comm *comm, const mu_nccl_comm *owner) {
             nap();
         if (owner->stop)
             return INTERNAL_ERROR;
-        if (rank != comm->rank && members[rank].gpu == own_gpu())
-            return INVALID_USAGE;
+        for (int lower = 0; lower < rank && !may_share; lower++) {
+            if (members[lower].gpu == members[rank].gpu)
+                return INVALID_USAGE;
+        }
     }
     release_id(&comm->id);
     return MU_NCCL_SUCCESS;

@@ -1,0 +1,134 @@
+/* From an operation to its exchanges. */
+#include "gpu/ipc/state.h"
+
+typedef struct launch {
+    mu_party *party;
+    mu_stream *stream;
+    bool captured;
+} launch;
+
+static muster_status run(const launch *l, const mu_plan *plan) {
+    return mu_ipc_exchange(l->party, plan, l->stream, l->captured);
+}
+
+static muster_status run_transfer(const launch *l, const mu_op *op) {
+    mu_plan plan = {.in = op->in, .out = op->out, .in_bytes = mu_op_in_bytes(op)};
+    plan.given[MU_RECEIVER].bytes = plan.in_bytes;
+    plan.taken[MU_SENDER].bytes = mu_op_out_bytes(op);
+    return run(l, &plan);
+}
+
+static bool has_side(const mu_op *op, mu_side side, int rank) {
+    return side.shape != MU_NO_BLOCK && (!side.root_only || rank == op->signature.root);
+}
+
+/* The bytes of one of this rank's sides that concern `peer`. */
+static mu_span span_for(const mu_op *op, mu_side side, const size_t *starts, int peer) {
+    bool for_each = side.shape == MU_BLOCK_PER_RANK;
+    mu_block block = mu_op_block(op, starts, for_each ? peer : op->ledger->rank);
+    size_t element = mu_op_element_size(op);
+    return (mu_span){for_each ? block.start * element : 0, block.count * element};
+}
+
+/* Every input goes to every output, which the table of kinds describes. */
+static muster_status run_collective(const launch *l, const mu_op *op) {
+    const mu_kind_info *kind = &mu_kinds[op->signature.kind];
+    int rank = op->ledger->rank;
+    mu_plan plan = {.in = op->in,
+                    .out = op->out,
+                    .in_bytes = mu_op_in_bytes(op),
+                    .reduction = kind->reduces ? &op->signature : NULL,
+                    .block_for_each = kind->in.shape == MU_BLOCK_PER_RANK,
+                    .overwrites_input = op->in == op->out && kind->in.shape == kind->out.shape &&
+                                        !mu_kind_is_rooted(op->signature.kind),
+                    .meets = op->signature.kind == MU_BARRIER};
+    for (int peer = 0; peer < l->party->count; peer++) {
+        if (has_side(op, kind->in, rank) && has_side(op, kind->out, peer))
+            plan.given[peer] = span_for(op, kind->in, op->in_starts, peer);
+        if (has_side(op, kind->out, rank) && has_side(op, kind->in, peer))
+            plan.taken[peer] = span_for(op, kind->out, op->out_starts, peer);
+    }
+    return run(l, &plan);
+}
+
+static mu_span slice_of(size_t bytes, int ranks, int rank) {
+    size_t slice = mu_round_up((bytes - 1) / ranks + 1, MU_IPC_ALIGNMENT);
+    size_t start = MU_MIN(rank * slice, bytes);
+    return (mu_span){start, MU_MIN(slice, bytes - start)};
+}
+
+/* Each rank reduces one slice into its output, where the others then fetch it. */
+static muster_status run_sliced_all_reduce(const launch *l, const mu_op *op) {
+    size_t bytes = mu_op_in_bytes(op);
+    int ranks = l->party->count;
+    mu_span own = slice_of(bytes, ranks, l->party->self);
+    mu_plan reducing = {.in = op->in,
+                        .out = op->out,
+                        .in_bytes = bytes,
+                        .reduction = &op->signature,
+                        .block_for_each = true,
+                        .is_followed = true};
+    mu_plan gathering = {.in = op->out, .out = op->out, .in_bytes = bytes};
+    for (int peer = 0; peer < ranks; peer++) {
+        reducing.given[peer] = gathering.taken[peer] = slice_of(bytes, ranks, peer);
+        reducing.taken[peer] = gathering.given[peer] = own;
+    }
+    MU_TRY(run(l, &reducing));
+    return run(l, &gathering);
+}
+
+static muster_status run_entries(const launch *l, mu_op *op) {
+    MU_EACH_ENTRY(entry, op) {
+        mu_kind kind = entry->signature.kind;
+        if (mu_kind_is_transfer(kind))
+            MU_TRY(run_transfer(l, entry));
+        else if (kind == MU_ALL_REDUCE && mu_op_in_bytes(entry) > mu_ipc_direct_bytes)
+            MU_TRY(run_sliced_all_reduce(l, entry));
+        else
+            MU_TRY(run_collective(l, entry));
+    }
+    return MUSTER_OK;
+}
+
+/* A lane's operations share its words and its staging, so whatever their streams they run one after
+ * another. The end is marked after an error too, as the teardown waits for it. */
+static muster_status run_in_turn(const launch *l, const mu_task *task) {
+    const mu_cuda *cuda = l->party->ipc->cuda;
+    mu_event **last = &l->party->last[l->captured];
+    if (!*last)
+        MU_TRY(MU_CUDA(cuda, cuEventCreate, last, MU_CUDA_EVENT_DISABLE_TIMING));
+    else if (!l->captured || l->party->capture_id == task->use.graph->capture_id)
+        MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, l->stream, *last, 0));
+    if (l->captured)
+        l->party->capture_id = task->use.graph->capture_id;
+    muster_status status = run_entries(l, task->op);
+    int recorded = cuda->cuEventRecord(*last, l->stream);
+    MU_TRY(status);
+    return mu_cuda_check(cuda, "cuEventRecord", recorded);
+}
+
+muster_status mu_ipc_launch(mu_task *task, mu_stream *stream) {
+    launch l = {mu_party_of(task->lane), stream, task->use.graph != NULL};
+    const mu_cuda *cuda = l.party->ipc->cuda;
+    uint64_t rounds_before = l.party->rounds;
+    MU_TRY(mu_ipc_await_check(task));
+    int mode = mu_cuda_relax(cuda);
+    muster_status status = run_in_turn(&l, task);
+    mu_cuda_restore_mode(cuda, mode);
+    if (l.party->rounds > rounds_before && task->lane->kind != MU_LANE_RECV)
+        task->use.last_round = l.party->rounds;
+    return status;
+}
+
+/* The stream goes on once its data is in staging. The program must not: it may free that by closing
+ * the group, or by exiting. */
+bool mu_ipc_is_taken(const mu_task *task) {
+    if (!task->use.last_round)
+        return true;
+    const mu_party *party = mu_party_of(task->lane);
+    MU_EACH_MEMBER(member, mu_party_others(party)) {
+        if (!mu_signal_is_reached(party, member, MU_DRAINED, task->use.last_round))
+            return false;
+    }
+    return true;
+}

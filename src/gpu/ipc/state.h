@@ -1,0 +1,206 @@
+/* What the files of the shared-GPU transport share, and what its ranks do.
+ *
+ * The party on a lane is all ranks, or a sender and a receiver. Each member has a seat in shared
+ * memory. An operation is one or two exchanges. In an exchange every member offers its input, as it
+ * is or through staging, and then takes what it needs from the others' offers, in one round or
+ * several. No rank writes to another's device memory. */
+#ifndef MU_GPU_IPC_STATE_H
+#define MU_GPU_IPC_STATE_H
+
+#include "gpu/ipc/ipc.h"
+#include "gpu/ipc/kernel/arguments.h"
+#include "host/shm/segment.h"
+
+enum { MU_IPC_MOST_RANKS = MU_KERNEL_MOST_SOURCES, MU_IPC_MOST_EXPORTS = 1024 };
+/* Pieces start on multiples of this, which suits any element and the kernel's wide loads. */
+enum { MU_IPC_ALIGNMENT = 256 };
+
+/* A bit for each member. */
+typedef uint32_t mu_members;
+
+#define MU_EACH_MEMBER(member, members)                                                \
+    for (int64_t member##_left = (members), (member) = 0;                              \
+         member##_left && ((member) = __builtin_ctzll((uint64_t)member##_left), true); \
+         member##_left &= member##_left - 1)
+
+typedef struct mu_span {
+    size_t start;
+    size_t bytes;
+} mu_span;
+
+/* ---- In shared memory ---- */
+
+/* A member has filled a round when its offer holds that round's data, and drained it when it has
+ * read the others'. */
+typedef enum mu_milestone { MU_FILLED, MU_DRAINED, MU_MILESTONES } mu_milestone;
+
+/* What streams write and wait for. */
+typedef struct mu_words {
+    _Alignas(MU_CACHE_LINE) _Atomic uint32_t reached[MU_MILESTONES]; /* the last round, cyclic */
+    /* A graph cannot count its replays. It raises flags at its peers, which lower them again. */
+    _Atomic uint32_t flags[MU_MILESTONES][MU_IPC_MOST_RANKS];
+} mu_words;
+
+/* An address in an exported allocation. */
+typedef struct mu_ipc_place {
+    const char *address; /* in its owner's process */
+    size_t offset;
+    uint32_t slot; /* in its owner's exports */
+    uint64_t id;
+    mu_ipc_handle handle;
+} mu_ipc_place;
+
+typedef struct mu_offer {
+    mu_ipc_place place;
+    bool captured;
+    bool staged;
+    size_t half_bytes; /* rounds take turns with the two halves of staging */
+    size_t stride;     /* from one member's part of a half to the next; 0 if all read the same */
+    size_t longest;    /* of the spans */
+    mu_span given[MU_IPC_MOST_RANKS];
+} mu_offer;
+
+typedef struct mu_seat {
+    _Alignas(MU_APART) _Atomic uint64_t promised[MU_MILESTONES]; /* the write is on a stream */
+    _Atomic uint64_t offered;                                    /* exchanges so far */
+    mu_offer offers[2];
+} mu_seat;
+
+/* The driver's ids of the allocations that a rank has exported and not yet freed; 0: none. */
+typedef struct mu_exports {
+    _Atomic uint64_t ids[MU_IPC_MOST_EXPORTS];
+} mu_exports;
+
+/* ---- In this process ---- */
+
+typedef struct mu_staging {
+    char *data;
+    size_t bytes;
+} mu_staging;
+
+/* This rank's end of a lane. It belongs to whoever is inside the lane. */
+typedef struct mu_party {
+    mu_ipc *ipc;
+    int count;
+    int self;
+    int ranks[MU_IPC_MOST_RANKS];
+    size_t first_seat;
+    uint64_t exchanges;
+    uint64_t rounds;
+    /* Graphs replay at times of their own, so they have their own: [captured][large]. */
+    mu_staging staging[2][2];
+    mu_event *last[2]; /* the end of the last operation: [captured] */
+    uint64_t capture_id;
+} mu_party;
+
+typedef struct mu_buffers mu_buffers;
+
+struct mu_ipc {
+    mu_gpu *gpu;
+    const mu_cuda *cuda;
+    uint64_t processes[MU_IPC_MOST_RANKS]; /* equal for ranks that are threads of one */
+
+    void *shared;
+    size_t shared_bytes;
+    mu_words *words;
+    mu_words *device_words; /* the same, as streams address them */
+    bool registered;
+    mu_seat *seats;
+    mu_exports *exports;
+
+    mu_buffers *buffers;
+    mu_module *module; /* these two belong to whoever is inside the collective lane */
+    mu_function *kernel;
+
+    mu_thread keeper;
+    mu_bell bell; /* the keeper's */
+    _Atomic bool ending;
+
+    int party_count;
+    mu_party parties[]; /* for collectives, then a send's and a receive's for each peer */
+};
+
+static inline mu_party *mu_party_of(const mu_lane *lane) {
+    size_t index = 1 + 2 * (size_t)lane->peer + (lane->kind == MU_LANE_RECV);
+    return &lane->gpu->ipc->parties[lane->kind == MU_LANE_COLLECTIVE ? 0 : index];
+}
+
+static inline mu_seat *mu_party_seat(const mu_party *party, int64_t member) {
+    return &party->ipc->seats[party->first_seat + member];
+}
+
+static inline mu_members mu_party_others(const mu_party *party) {
+    return (mu_members)((UINT64_C(1) << party->count) - 1) & ~(1U << party->self);
+}
+
+/* One exchange, as this rank sees it. */
+typedef struct mu_plan {
+    const char *in;
+    char *out;
+    size_t in_bytes;
+    mu_span given[MU_IPC_MOST_RANKS]; /* what each member reads of `in` */
+    mu_span taken[MU_IPC_MOST_RANKS]; /* where in `out` each member's data goes */
+    const mu_signature *reduction;    /* NULL: copies */
+    bool block_for_each;              /* or else all read the same bytes */
+    bool overwrites_input;            /* while the others may still be reading it */
+    bool meets;                       /* a barrier: all wait for all, without data */
+    bool is_followed;                 /* by an exchange that waits for every reader of this one */
+} mu_plan;
+
+/* ---- exchange.c ---- */
+
+muster_status mu_ipc_exchange(mu_party *party, const mu_plan *plan, mu_stream *stream,
+                              bool captured);
+
+/* ---- turns.c ---- */
+
+/* With the lock: undoes what was planned for NCCL while the transport was unknown. */
+void mu_ipc_adopt_tasks(mu_gpu *gpu);
+/* The host backend's hook. */
+void mu_ipc_on_match(void *gpu, mu_op *transfer);
+/* Without the lock: drives the host backend until `reached` holds, which is asked without it too.
+ * An error if the group stops first, MUSTER_PENDING at the deadline. */
+muster_status mu_ipc_await(mu_gpu *gpu, bool (*reached)(const void *arg), const void *arg,
+                           int64_t deadline);
+muster_status mu_ipc_await_check(mu_task *task);
+/* After a change to this rank's seat. */
+void mu_party_ring(const mu_party *party);
+
+/* ---- signals.c ---- */
+
+/* Has the stream say that it has reached the milestone in the party's current round. */
+muster_status mu_signal(mu_party *party, mu_stream *stream, mu_milestone milestone);
+/* Has the stream wait until the members have reached the milestone in `round`. */
+muster_status mu_signal_await(mu_party *party, mu_stream *stream, mu_members members,
+                              mu_milestone milestone, uint64_t round);
+bool mu_signal_is_reached(const mu_party *party, int64_t member, mu_milestone milestone,
+                          uint64_t round);
+/* The same for a graph. */
+muster_status mu_flags_raise(mu_party *party, mu_stream *stream, mu_members members,
+                             mu_milestone milestone);
+muster_status mu_flags_await(mu_party *party, mu_stream *stream, mu_members members,
+                             mu_milestone milestone);
+/* After a failure: ends every wait of this rank's streams, without a call to CUDA. Streams that go
+ * on undo that, so it is to be repeated. Returns whether anything had been undone. */
+bool mu_signals_force(mu_ipc *ipc);
+
+/* ---- buffers.c: from any thread, in the context ---- */
+
+mu_buffers *mu_buffers_create(mu_ipc *ipc);
+/* False if the memory cannot be shared as it is. The library's own staging may use slots that are
+ * kept from the caller's buffers. */
+bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool is_staging,
+                       mu_ipc_place *place);
+muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_place *place,
+                                const char **address);
+/* Withdraws what this rank has freed, and unmaps what its peers have. Returns whether any export or
+ * mapping is left. */
+bool mu_buffers_sweep(mu_buffers *buffers);
+/* Withdraws and unmaps all. */
+void mu_buffers_clear(mu_buffers *buffers);
+
+/* ---- reduce.c ---- */
+
+muster_status mu_ipc_reduce(mu_ipc *ipc, const mu_kernel_arguments *arguments, mu_stream *stream);
+
+#endif

@@ -1,0 +1,133 @@
+/* Waiting for the peers' processes: for their calls, which the host backend matches with ours, and
+ * for what they put in their seats. */
+#include "gpu/ipc/state.h"
+
+#include <sched.h>
+
+/* Peers that keep up answer within microseconds. Sleeping would cost each of them a system call. */
+#define YIELDING_NS (300 * MU_US)
+/* No bell tells of a peer that is only under suspicion. */
+#define LONGEST_SLEEP_NS (50 * MU_MS)
+
+static void drive_host(mu_ledger *ledger) {
+    mu_ledger_lock(ledger);
+    mu_ledger_drain(ledger);
+    mu_ledger_unlock(ledger);
+}
+
+muster_status mu_ipc_await(mu_gpu *gpu, bool (*reached)(const void *arg), const void *arg,
+                           int64_t deadline) {
+    mu_ledger *ledger = gpu->ledger;
+    for (int64_t started = 0; !reached(arg);) {
+        int64_t now = mu_now();
+        started = started ? started : now;
+        if (gpu->stopping)
+            return mu_error(MUSTER_ERR_ABORTED, "group %s has stopped", ledger->label);
+        if (now >= deadline)
+            return MUSTER_PENDING;
+        bool sleeps = now - started >= YIELDING_NS;
+        mu_bell *bell = ledger->bell;
+        uint32_t ticket = sleeps ? mu_bell_arm(bell) : 0;
+        drive_host(ledger);
+        if (reached(arg) || gpu->stopping || bell != ledger->bell)
+            continue;
+        if (sleeps)
+            mu_bell_sleep(bell, ticket, MU_MIN(deadline, now + LONGEST_SLEEP_NS));
+        else
+            sched_yield();
+    }
+    return MUSTER_OK;
+}
+
+void mu_party_ring(const mu_party *party) {
+    const mu_segment *segment = party->ipc->gpu->segment;
+    MU_EACH_MEMBER(member, mu_party_others(party))
+        mu_bell_ring(&mu_segment_head(segment, party->ranks[member])->bell);
+}
+
+static mu_task *task_at(const mu_list *node) {
+    return MU_CONTAINER(node, mu_task, link);
+}
+
+void mu_ipc_adopt_tasks(mu_gpu *gpu) {
+    MU_LIST_EACH(lane_node, &gpu->lanes) {
+        MU_LIST_EACH(node, &MU_CONTAINER(lane_node, mu_lane, link)->queue) {
+            mu_order_settle(&task_at(node)->use.turn);
+            task_at(node)->op->device.follower = NULL;
+        }
+    }
+}
+
+muster_status mu_ipc_ready_follower(mu_task *task) {
+    mu_gpu *gpu = task->lane->gpu;
+    if (gpu->ledger->set_up && !gpu->ipc)
+        return MUSTER_OK;
+    MU_TRY(mu_task_mark_ready(task));
+    mu_ledger_lock(gpu->ledger);
+    task->use.handed_over = true;
+    mu_bell_ring_fenced(&task->lane->bell);
+    mu_ledger_unlock(gpu->ledger);
+    return MUSTER_OK;
+}
+
+/* Both ends see their matches in the same order, and so keep their queues alike. */
+void mu_ipc_on_match(void *gpu, mu_op *transfer) {
+    if (((mu_gpu *)gpu)->stopping)
+        return;
+    mu_task *task = transfer->device.task;
+    mu_lane *lane = task->lane;
+    mu_list *before = task->link.previous;
+    while (before != &lane->queue && !task_at(before)->use.matched)
+        before = before->previous;
+    mu_list_remove(&task->link);
+    mu_list_append(before->next, &task->link);
+    task->use.matched = true;
+    lane->matches++;
+    if (task->use.handed_over)
+        mu_bell_ring_fenced(&lane->bell);
+    mu_ledger_wake(transfer->ledger);
+}
+
+bool mu_ipc_has_turn(const mu_task *task) {
+    return !task->lane->gpu->ipc || task->lane->kind == MU_LANE_COLLECTIVE || task->use.matched;
+}
+
+/* The host checks the entries of a list in order. */
+static bool is_checked(const void *last_entry) {
+    return ((const mu_op *)last_entry)->host.finished;
+}
+
+muster_status mu_ipc_await_check(mu_task *task) {
+    const mu_op *last = NULL;
+    MU_EACH_ENTRY(entry, task->op)
+        last = entry;
+    return mu_ipc_await(task->lane->gpu, is_checked, last, MU_NEVER);
+}
+
+void mu_ipc_await_peers(mu_task *task) {
+    task->use.awaited_peers = mu_ipc_await_check(task) == MUSTER_OK;
+}
+
+typedef struct lookout {
+    const mu_lane *lane;
+    uint64_t matches;
+} lookout;
+
+static bool has_new_match(const void *arg) {
+    const lookout *seen = arg;
+    return seen->lane->matches != seen->matches;
+}
+
+/* The group's background thread would find the match too, but it looks only now and then. */
+bool mu_ipc_await_turn(mu_lane *lane, int64_t deadline) {
+    if (!lane->gpu->ipc || lane->kind == MU_LANE_SELF || mu_list_empty(&lane->queue))
+        return false;
+    const mu_task *first = task_at(lane->queue.next);
+    if (!first->use.handed_over || mu_ipc_has_turn(first))
+        return false;
+    lookout seen = {lane, lane->matches};
+    mu_ledger_unlock(lane->gpu->ledger);
+    (void)mu_ipc_await(lane->gpu, has_new_match, &seen, deadline);
+    mu_ledger_lock(lane->gpu->ledger);
+    return true;
+}
