@@ -8,7 +8,7 @@ add_library(bench_core STATIC EXCLUDE_FROM_ALL ${core_sources})
 target_include_directories(bench_core PUBLIC ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(bench_core PUBLIC muster m)
 
-add_library(bench_peer STATIC EXCLUDE_FROM_ALL peers/peer.c peers/scenarios.c)
+add_library(bench_peer STATIC EXCLUDE_FROM_ALL peers/peer.c peers/scenarios.c peers/nccl.c)
 target_link_libraries(bench_peer PUBLIC bench_core)
 
 function(add_peer name source)
@@ -51,7 +51,8 @@ function(add_mpi_peer wrapper)
 endfunction()
 
 add_peer(muster muster.c)
-add_peer(nccl nccl.c)
+add_peer(nccl nccl_main.c)
+add_peer(in_turn in_turn.c)
 foreach(wrapper mpicc.openmpi mpicc.mpich mpicc)
   add_mpi_peer(${wrapper})
 endforeach()

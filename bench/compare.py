@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from suites import crowds, faults, gpu, host, pytorch
+from suites import crowds, faults, gpu, host, pytorch, shared_gpu
 from suites.context import Context
 from suites.jobs import Journal
 from suites.machine import BENCH, PEERS, Machine
@@ -27,6 +27,7 @@ SUITES: dict[str, list[Callable[[Context], None]]] = {
     "gpu-memory": [gpu.memory],
     "pytorch": [pytorch.on_cpu],
     "pytorch-gpu": [pytorch.on_gpu],
+    "shared-gpu": [shared_gpu.speed],
     "faults": [faults.on_host],
     "gpu-faults": [faults.on_gpu],
     "startup": [crowds.startup],

@@ -169,15 +169,12 @@ static void close_communicator(bench_job *job, bool failed) {
     job->state = NULL;
 }
 
-int main(int argc, char **argv) {
-    static const bench_library library = {
-        .name = "nccl",
-        .styles = {[STYLE_BARE] = "bare", [STYLE_GROUPED] = "grouped"},
-        .open = open_communicator,
-        .call = make_call,
-        .finish = finish,
-        .recover = abort_and_init,
-        .close = close_communicator,
-    };
-    return peer_main(&library, argc, argv);
-}
+const bench_library bench_nccl = {
+    .name = "nccl",
+    .styles = {[STYLE_BARE] = "bare", [STYLE_GROUPED] = "grouped"},
+    .open = open_communicator,
+    .call = make_call,
+    .finish = finish,
+    .recover = abort_and_init,
+    .close = close_communicator,
+};

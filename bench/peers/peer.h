@@ -5,6 +5,8 @@
 
 #include "bench/library.h"
 
+extern const bench_library bench_nccl;
+
 int peer_main(const bench_library *library, int argc, char **argv);
 /* Runs `scenario NAME DEVICE [ARGUMENT]`; argv[0] is NAME. */
 int peer_scenario(const bench_library *library, const char *program, int argc, char **argv);

@@ -172,6 +172,8 @@ class Machine:
         else:
             command += [str(self.programs / f"bench_{library}")]
         settings = COMMON_SETTINGS | launcher.environment | OPEN_MPI_VARIANTS.get(name, {}) | extra
+        if placement.share_gpu:
+            settings.setdefault("MUSTER_GPU_TRANSPORT", "nccl")
         if placement.tcp:
             settings["UCX_TLS"] = "tcp"
         if placement.tcp and library == "muster":

@@ -3,21 +3,22 @@
 enum { CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1 };
 
 /* Device pointers are 64-bit integers to the driver, which pass as pointers do. */
-#define DRIVER_CALLS(X)                              \
-    X(cuInit, unsigned)                              \
-    X(cuGetErrorString, int, const char **)          \
-    X(cuDeviceGetCount, int *)                       \
-    X(cuDeviceGet, int *, int)                       \
-    X(cuDevicePrimaryCtxRetain, void **, int)        \
-    X(cuCtxSetCurrent, void *)                       \
-    X(cuMemAlloc_v2, void **, size_t)                \
-    X(cuMemFree_v2, void *)                          \
-    X(cuMemGetInfo_v2, size_t *, size_t *)           \
-    X(cuMemcpyHtoD_v2, void *, const void *, size_t) \
-    X(cuMemcpyDtoH_v2, void *, const void *, size_t) \
-    X(cuStreamCreate, void **, unsigned)             \
-    X(cuStreamDestroy_v2, void *)                    \
-    X(cuStreamQuery, void *)                         \
+#define DRIVER_CALLS(X)                                    \
+    X(cuInit, unsigned)                                    \
+    X(cuGetErrorString, int, const char **)                \
+    X(cuDeviceGetCount, int *)                             \
+    X(cuDeviceGet, int *, int)                             \
+    X(cuDevicePrimaryCtxRetain, void **, int)              \
+    X(cuCtxSetCurrent, void *)                             \
+    X(cuMemAlloc_v2, void **, size_t)                      \
+    X(cuMemFree_v2, void *)                                \
+    X(cuMemGetInfo_v2, size_t *, size_t *)                 \
+    X(cuMemcpyHtoD_v2, void *, const void *, size_t)       \
+    X(cuMemcpyDtoH_v2, void *, const void *, size_t)       \
+    X(cuMemcpyAsync, void *, const void *, size_t, void *) \
+    X(cuStreamCreate, void **, unsigned)                   \
+    X(cuStreamDestroy_v2, void *)                          \
+    X(cuStreamQuery, void *)                               \
     X(cuStreamSynchronize, void *)
 
 static struct { DRIVER_CALLS(BENCH_DECLARE_CALL) } driver;
@@ -86,6 +87,10 @@ bench_status bench_cuda_upload(bench_job *job, void *device, const void *host, s
 
 bench_status bench_cuda_download(bench_job *job, void *host, const void *device, size_t bytes) {
     return CUDA(job, cuMemcpyDtoH_v2, host, device, bytes);
+}
+
+bench_status bench_cuda_copy(bench_job *job, void *to, const void *from, size_t bytes) {
+    return CUDA(job, cuMemcpyAsync, to, from, bytes, job->stream);
 }
 
 bench_status bench_cuda_wait(bench_job *job) {

@@ -18,6 +18,8 @@ bench_status bench_cuda_used_bytes(bench_job *job, size_t *bytes);
 bench_status bench_cuda_upload(bench_job *job, void *device, const void *host, size_t bytes);
 bench_status bench_cuda_download(bench_job *job, void *host, const void *device, size_t bytes);
 
+/* Puts a copy on the job's stream. */
+bench_status bench_cuda_copy(bench_job *job, void *to, const void *from, size_t bytes);
 /* Waits until the job's stream is empty. */
 bench_status bench_cuda_wait(bench_job *job);
 bench_status bench_cuda_is_idle(bench_job *job, bool *idle);

@@ -115,6 +115,15 @@ class Suites(unittest.TestCase):
         self.assertIn("what the group call adds", text)
         self.assertIn("second group", text)
 
+    def test_shared_gpu_on_the_stand_ins(self):
+        folder = BUILD / "stand-ins"
+        libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
+        narrow = ["--sizes", "8,128K,2M", "--peers", "nccl"]
+        text, (run,) = compare("shared-gpu", *narrow, MUSTER_LOG="info", **libraries)
+        self.assertIn("uses CUDA IPC", run["errors"])
+        self.assertEqual(text.count("(target:"), 4)
+        self.assertNotIn("not measured", text)
+
     def test_kill_start_and_idle(self):
         narrow = ["--peers", "", "--ranks", "4"]
         text = compare("faults", "startup", "--faults", "kill", *narrow)[0]
