@@ -34,8 +34,9 @@ class Programs(unittest.TestCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         return result.stdout
 
-    def on_two_ranks(self, example):
-        return self.python("-m", "muster", "run", "-n", 2, sys.executable, EXAMPLES / example)
+    def on_two_ranks(self, example, *arguments):
+        command = [sys.executable, EXAMPLES / example, *arguments]
+        return self.python("-m", "muster", "run", "-n", 2, *command)
 
     def test_the_package_alone_imports_neither_torch_nor_numpy(self):
         code = "import muster, sys; print({'torch', 'numpy'} & sys.modules.keys())"
@@ -49,6 +50,11 @@ class Programs(unittest.TestCase):
     @needs_torch
     def test_the_ddp_example(self):
         self.assertRegex(self.on_two_ranks("ddp.py"), r"^2 ranks, loss 0\.00")
+
+    @needs_torch
+    def test_the_weight_sync_example(self):
+        output = self.on_two_ranks("weight_sync.py", "--device", "cpu", "--width", 64)
+        self.assertEqual(output.count("the answers agree"), 3)
 
     @needs_torch
     def test_a_restart_under_torchrun_ignores_the_first_attempts_keys(self):

@@ -1,7 +1,7 @@
 """Test cases whose methods run on every rank of a job of forked processes.
 
 TEST_REAL_GPU=1 puts the tensors on the machine's GPU, which the ranks share. TEST_SECONDS is how
-long a test may take.
+long a test may take. The ranks use NCCL, unless MUSTER_GPU_TRANSPORT=auto is set.
 """
 
 import faulthandler
@@ -51,6 +51,7 @@ class Job:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         faulthandler.register(signal.SIGUSR1)
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+        os.environ.setdefault("MUSTER_GPU_TRANSPORT", "nccl")
         case.rank, case.pipe, case.listener, case.syncing = rank, pipe, listener, self.syncing
         case.port = listener.getsockname()[1]
         while True:
