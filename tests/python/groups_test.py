@@ -27,7 +27,7 @@ def count_threads(name):
 
 class Founding(Case):
     def test_the_first_receive_has_its_data(self):
-        os.environ["MUSTER_NCCL_MODE"] = "nonblocking"
+        os.environ.update(MUSTER_GPU_TRANSPORT="nccl", MUSTER_NCCL_MODE="nonblocking")
         self.init()
         data = block(self.rank, 10, 10)
         dist.send(data, 1) if self.rank == 0 else dist.recv(data, 0)
@@ -70,7 +70,6 @@ class EagerOnStandIns(Case):
 
     def test_every_group_connects_without_an_operation(self):
         os.environ["MUSTER_NCCL_LIBRARY"] = str(stand_ins.FOLDER / "libnccl.so.2")
-        os.environ["MUSTER_GPU_TRANSPORT"] = "nccl"
         stand_ins.Gpu(self.rank)
         lanes = []
         with mock.patch("torch.accelerator.device_count", return_value=self.size):
@@ -100,6 +99,16 @@ class Lazy(Case):
             self.same(data, block(2, 5))
         dist.barrier()
         self.check_sum()
+        self.finish()
+
+    def test_a_batch_spans_the_pairs(self):
+        self.init(eager=False)
+        outputs = [blank(1 << 20) for _ in range(self.size)]
+        data = block(self.rank, 1 << 20)
+        ops = [dist.P2POp(dist.isend, data, peer) for peer in range(self.size)]
+        ops += [dist.P2POp(dist.irecv, out, peer) for peer, out in enumerate(outputs)]
+        dist.batch_isend_irecv(ops)[0].wait()
+        self.same(outputs, [block(peer, 1 << 20) for peer in range(self.size)])
         self.finish()
 
 
@@ -193,6 +202,15 @@ class Faults(FaultCase):
             self.reduce_and_flush(5 if self.rank == 2 else 4)
         self.finish()
 
+    def test_ctrl_c_ends_a_barrier_and_destroy_does_not_resume_it(self):
+        self.warm_up()
+        if self.rank == 0:
+            with self.assertRaises(KeyboardInterrupt):
+                self.interrupt_soon()
+                dist.barrier(async_op=True).wait()
+            dist.destroy_process_group()
+        self.sync()
+
     def test_the_survivors_of_rank_0_and_its_store_go_on(self):
         self.warm_up()
         if self.rank == 0:
@@ -266,13 +284,12 @@ class HostFaults(FaultCase):
                 dist.barrier()
         self.sync()
 
-    def test_ctrl_c_ends_a_wait_and_destroy_does_not_resume_it(self):
+    def test_ctrl_c_ends_a_synchronous_call(self):
         self.warm_up()
         if self.rank == 0:
             with self.assertRaises(KeyboardInterrupt):
                 self.interrupt_soon()
                 dist.all_reduce(blank(1))
-            dist.destroy_process_group()
         self.sync()
 
     def test_ctrl_c_ends_a_flush(self):

@@ -24,16 +24,39 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 dist.all_reduce(count, group=dist.new_group())
 os.write(1, f"counted {count.item()}\\n".encode())
 """
+CARELESS = """
+import os, sys, torch, torch.distributed as dist, muster.torch
+device = torch.device(sys.argv[1])
+dist.init_process_group("muster", device_id=None if device.type == "cpu" else device)
+count = torch.ones(1, device=device)
+dist.all_reduce(count, group=dist.new_group([dist.get_rank()], use_local_synchronization=True))
+if dist.get_rank() == 0:
+    dist.isend(torch.full((1 << 20,), 7, device=device), 1)
+else:
+    dist.recv(data := torch.full((1 << 20,), 0, device=device), 0)
+    muster.torch.flush()
+    print(count.item(), data.min().item())
+"""
 
 
-@ranks.on_cpu_only
-class Programs(unittest.TestCase):
+class Program(unittest.TestCase):
     def python(self, *arguments):
         command = [sys.executable, *map(str, arguments)]
         result = subprocess.run(command, capture_output=True, text=True, timeout=600)
         self.assertEqual(result.returncode, 0, result.stderr)
         return result.stdout
 
+
+@needs_torch
+class Exit(Program):
+    def test_it_finishes_a_send_that_nobody_waits_for(self):
+        launcher = ["-m", "muster", "run", "-n", 2, "--share-gpu", sys.executable]
+        output = self.python(*launcher, "-c", CARELESS, "cuda:0" if ranks.ON_GPU else "cpu")
+        self.assertIn("1.0 7\n", output)
+
+
+@ranks.on_cpu_only
+class Programs(Program):
     def on_two_ranks(self, example, *arguments):
         command = [sys.executable, EXAMPLES / example, *arguments]
         return self.python("-m", "muster", "run", "-n", 2, *command)
