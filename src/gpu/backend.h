@@ -25,6 +25,9 @@ typedef struct mu_graph mu_graph;
 typedef struct mu_task mu_task;
 typedef struct mu_ipc mu_ipc;
 
+/* A task's two events. */
+typedef enum mu_mark { MU_MARK_READY, MU_MARK_DONE, MU_MARK_COUNT } mu_mark;
+
 struct mu_task {
     mu_list link;   /* in the lane's queue, then in flight or in a graph, then spare */
     int references; /* a list's, the poster's, and one for each thread that is using `done` */
@@ -33,6 +36,7 @@ struct mu_task {
     mu_event *ready; /* the point in the caller's stream */
     mu_event *done;
     _Atomic uint32_t *replay_word; /* pinned; kept, like the events, from one use to the next */
+    _Atomic uint32_t *marks;       /* likewise; see ipc/marks.c */
     struct {
         mu_graph *graph; /* NULL unless it is captured */
         uint64_t route;
@@ -44,9 +48,10 @@ struct mu_task {
         mu_gpu *child;       /* these three are a split's */
         int color;
         int key;
-        bool matched; /* these three are for ipc/ */
+        bool matched; /* these are for ipc/ */
         bool awaited_peers;
         uint64_t last_round;
+        uint32_t marked[MU_MARK_COUNT];
     } use;
 };
 

@@ -234,6 +234,11 @@ static muster_status await_place(const mu_task *task) {
     return await_submission(task->op); /* it may have failed meanwhile */
 }
 
+static muster_status follow(const mu_task *task, mu_stream *stream) {
+    MU_TRY(mu_ipc_await_mark(task, MU_MARK_DONE, stream));
+    return MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitEvent, stream, task->done, 0);
+}
+
 static muster_status launch(mu_gpu *gpu, mu_op *op) {
     bool captured = false;
     EACH_UNIT(unit, op) {
@@ -250,7 +255,7 @@ static muster_status launch(mu_gpu *gpu, mu_op *op) {
         const mu_task *task = unit->device.task;
         MU_TRY(await_place(task));
         if (!op->has_handle && !task->use.direct)
-            MU_TRY(MU_CUDA(&gpu->cuda, cuStreamWaitEvent, op->stream, task->done, 0));
+            MU_TRY(follow(task, op->stream));
     }
     return MUSTER_OK;
 }
@@ -280,7 +285,7 @@ static muster_status wait_for_event(const mu_cuda *cuda, const mu_task *task, mu
         MU_TRY(mu_cuda_get_capture(cuda, stream, &capture));
     if (task->use.graph && !capture.graph)
         return MUSTER_OK;
-    return MU_CUDA(cuda, cuStreamWaitEvent, stream, task->done, 0);
+    return follow(task, stream);
 }
 
 static muster_status wait_for_task(mu_gpu *gpu, const mu_task *task, mu_stream *stream) {

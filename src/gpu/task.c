@@ -74,6 +74,7 @@ static muster_status record(const mu_cuda *cuda, mu_event **event, mu_stream *st
 }
 
 muster_status mu_task_mark_ready(mu_task *task) {
+    MU_TRY(mu_ipc_mark(task, MU_MARK_READY, task->op->stream));
     return record(&task->lane->gpu->cuda, &task->ready, task->op->stream);
 }
 
@@ -108,9 +109,11 @@ static muster_status put_on_stream(mu_task *task, mu_task *partner) {
     mu_stream *stream = task->op->stream;
     if (!task->use.direct) {
         stream = task->use.graph ? task->use.graph->stream : task->lane->stream;
+        MU_TRY(mu_ipc_await_mark(task, MU_MARK_READY, stream));
         MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, stream, task->ready, 0));
     }
     MU_TRY(partner ? copy_to_self(task, partner, stream) : launch(task, stream));
+    MU_TRY(mu_ipc_mark(task, MU_MARK_DONE, stream));
     if (partner)
         MU_TRY(record(cuda, &partner->done, stream));
     for (mu_task *launched = task; launched; launched = follower_of(launched))

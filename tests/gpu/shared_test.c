@@ -304,3 +304,30 @@ SHARED_TEST(graphs_replay, 2) {
     replay_sums(rank, 300000, gpu_alloc);
     replay_sums(rank, 300000, gpu_alloc_pooled);
 }
+
+/* ---- Time slices ---- */
+
+/* Rank 0's side stream waits for rank 1, its own stream for the side stream, and the next call's
+ * side stream for that. A real GPU would stay with rank 0 while any of them waited for an event. */
+SHARED_TEST(streams_that_wait_behind_a_peer_give_up_the_gpu, 2) {
+    muster_group *group = gpu_open();
+    void *data = gpu_alloc(LARGE);
+    mu_stream *stream = gpu_stream();
+    pass_and_check(group, data, LARGE, 1);
+    gpu_check_sum(group);
+    int stalls = controls ? controls->event_stalls : 0;
+    _Atomic uint32_t *gate = rank == 1 ? gpu_gate(stream) : NULL;
+    for (int call = 0; call < 4; call++) {
+        muster_work *work = NULL;
+        const muster_call *how = MUSTER_CALL(.stream = stream, .work = &work);
+        CHECK_OK(call % 2 ? muster_barrier(group, how) : pass(group, data, LARGE, how));
+        CHECK_OK(muster_work_wait_stream(work, stream));
+        muster_work_release(work);
+    }
+    test_sleep_ms(20);
+    CHECK(!controls || controls->event_stalls == stalls);
+    job_sync();
+    if (gate)
+        *gate = 1;
+    CHECK_OK(muster_group_close(group));
+}

@@ -40,6 +40,12 @@ void mu_ipc_await_peers(mu_task *task);
  * deadline. False if there is none to wait for. */
 bool mu_ipc_await_turn(mu_lane *lane, int64_t deadline);
 
+/* ---- marks.c: without the lock, in the context; on other transports they do nothing ---- */
+
+/* Before one of the task's events is recorded, and before a stream waits for it. */
+muster_status mu_ipc_mark(mu_task *task, mu_mark mark, mu_stream *stream);
+muster_status mu_ipc_await_mark(const mu_task *task, mu_mark mark, mu_stream *stream);
+
 /* ---- launch.c ---- */
 
 /* As mu_calls_launch. Waits for the peers' processes, or until the group fails. */

@@ -135,6 +135,12 @@ static muster_status share_memory(mu_ipc *ipc) {
                    0);
 }
 
+static void unpin(mu_ipc *ipc) {
+    mu_marks_free(ipc);
+    if (ipc->registered)
+        ipc->cuda->cuMemHostUnregister(ipc->words);
+}
+
 /* From here on the collective lane's teardown undoes everything. */
 static muster_status start(mu_ipc *ipc) {
     mu_gpu *gpu = ipc->gpu;
@@ -159,6 +165,7 @@ static muster_status set_up(mu_ipc *ipc, const candidate *all) {
         ipc->processes[rank] = all[rank].process;
     make_parties(ipc, ledger->rank, ledger->size);
     MU_TRY(share_memory(ipc));
+    MU_TRY(mu_marks_allocate(ipc));
     ipc->buffers = mu_buffers_create(ipc);
     if (!ipc->buffers)
         return mu_out_of_memory();
@@ -181,10 +188,10 @@ muster_status mu_ipc_form(mu_gpu *gpu) {
     ipc->cuda = &gpu->cuda;
     ipc->party_count = party_count;
     muster_status status = set_up(ipc, all);
-    if (status != MUSTER_OK && ipc->registered)
-        gpu->cuda.cuMemHostUnregister(ipc->words);
-    if (status != MUSTER_OK)
+    if (status != MUSTER_OK) {
+        unpin(ipc);
         mu_ipc_destroy(ipc);
+    }
     return status;
 }
 
@@ -241,7 +248,7 @@ void mu_ipc_end_lane(mu_lane *lane) {
             free_party(&ipc->parties[index]);
         if (ipc->module)
             ipc->cuda->cuModuleUnload(ipc->module);
-        ipc->cuda->cuMemHostUnregister(ipc->words);
+        unpin(ipc);
     }
     mu_cuda_leave(ipc->cuda, pushed);
 }

@@ -108,6 +108,10 @@ struct mu_ipc {
     mu_seat *seats;
     mu_exports *exports;
 
+    _Atomic uint32_t *marks; /* pinned */
+    _Atomic int marked_tasks;
+    _Atomic int mark_users; /* each counts itself in before it looks at `stopping` */
+
     mu_buffers *buffers;
     mu_module *module; /* these two belong to whoever is inside the collective lane */
     mu_function *kernel;
@@ -198,6 +202,12 @@ muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_plac
 bool mu_buffers_sweep(mu_buffers *buffers);
 /* Withdraws and unmaps all. */
 void mu_buffers_clear(mu_buffers *buffers);
+
+/* ---- marks.c ---- */
+
+muster_status mu_marks_allocate(mu_ipc *ipc);
+/* Once the group is stopping, or before it has the transport. */
+void mu_marks_free(mu_ipc *ipc);
 
 /* ---- reduce.c ---- */
 

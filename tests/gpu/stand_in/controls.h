@@ -29,9 +29,10 @@ typedef struct stand_in_controls {
     _Atomic int kernels;
     _Atomic int mappings; /* of other processes' memory, now and ever */
     _Atomic int mappings_made;
-    _Atomic int jobs;     /* threads that NCCL has started */
-    _Atomic int own_jobs; /* those of them that the process's first thread asked for */
-    _Atomic int id_count; /* of the last communicator made from ids */
+    _Atomic int event_stalls; /* times that nothing could run while a stream waited for an event */
+    _Atomic int jobs;         /* threads that NCCL has started */
+    _Atomic int own_jobs;     /* those of them that the process's first thread asked for */
+    _Atomic int id_count;     /* of the last communicator made from ids */
     _Atomic int splits;
     _Atomic int registrations;
     _Atomic int min_ctas;

@@ -21,6 +21,7 @@ static bool running;
 static bool one_queue;
 static bool is_serial;
 static int quiescing;
+static bool met_unreached_event;
 
 void device_lock(void) {
     pthread_mutex_lock(&lock);
@@ -57,6 +58,7 @@ static bool execute(command *next) {
     case SIGNAL:
         return next->point->reached = true;
     case AWAIT:
+        met_unreached_event |= !next->point->reached;
         return next->point->reached;
     case COPY:
         memmove(next->to, next->from, next->size);
@@ -147,7 +149,9 @@ static void *run_device(void *unused) {
     device_lock();
     for (int64_t last_move = 0;;) {
         bool moved = false;
+        met_unreached_event = false;
         bool busy = advance_all(&moved);
+        stand_in.event_stalls += met_unreached_event && !moved;
         int64_t now = mu_read_clock(CLOCK_REALTIME);
         if (moved) {
             pthread_cond_broadcast(&ended);
