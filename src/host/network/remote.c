@@ -40,7 +40,7 @@ static void send_by_link(mu_remote *remote, int rank, const mu_frame *frame, con
         char payload[LARGEST_CHECK];
     } note = {envelope_for(remote, rank, frame), {0}};
     size_t bytes = mu_frame_payload_bytes(frame);
-    if (bytes > 0)
+    if (payload && bytes > 0)
         memcpy(note.payload, payload, bytes);
     mu_health_send(remote->health, rank, MU_TOPIC_HOST, &note, sizeof note.envelope + bytes);
 }
