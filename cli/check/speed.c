@@ -66,11 +66,12 @@ static bench_status time_gpus(const check *c, bench_job *job) {
 }
 
 /* Only ranks that this command started are known to see the same devices. */
+/* Ranks that are all on one GPU need no help to share it. */
 static bool has_too_few_gpus(const check *c) {
     bench_job asker = {0};
     int devices = 0;
     return c->own_ranks && !c->share_gpu && bench_cuda_device_count(&asker, &devices) == BENCH_OK &&
-           devices < c->own_ranks;
+           devices > 1 && devices < c->own_ranks;
 }
 
 static bool may_skip_gpus(const check *c, bool any_lacks_gpu) {

@@ -15,7 +15,12 @@ TEST(gpus_are_tested_under_a_launcher) {
 }
 
 TEST(too_few_gpus_are_no_fault) {
-    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=1 " CHECK_SMALL " -n 2"), "--share-gpu");
+    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=2 " CHECK_SMALL " -n 3"), "--share-gpu");
+}
+
+TEST(a_lone_gpu_is_shared) {
+    CHECK_TEXT(run_command(0, "STAND_IN_DEVICES=1 " CHECK_SMALL " -n 2"), "gpu        all_reduce",
+               "no problem found");
 }
 
 TEST(a_gpu_that_was_asked_for_must_be_there) {
