@@ -33,7 +33,7 @@ def sync_weights(model: nn.Module, device: torch.device) -> float:
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:
     for _ in range(STEPS_BETWEEN_SYNCS):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(inputs), inputs.sin()).backward()
+        nn.functional.mse_loss(model(inputs), inputs.sin()).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
 
