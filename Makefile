@@ -17,6 +17,8 @@ demo: all
 	examples/demo.sh $(BUILD)
 
 # Most of the tests' time is spent waiting for deadlines, so several run at once on any machine.
+# LeakSanitizer crashes now and then on its guess at where UCX's thread-local data lies.
+test: export ASAN_OPTIONS := intercept_tls_get_addr=0:$(ASAN_OPTIONS)
 test:
 	@tests/get-dependencies.sh
 	$(MAKE) configure

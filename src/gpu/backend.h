@@ -92,7 +92,8 @@ struct mu_lane {
     mu_comm comm;
     mu_stream *stream;
     void *barrier_word;
-    bool has_id; /* a pair's, which its sender makes */
+    void *leftover; /* of the launch that broke the lane */
+    bool has_id;    /* a pair's, which its sender makes */
     mu_nccl_id id;
     struct mu_word_page *word_pages;
 

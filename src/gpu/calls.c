@@ -246,6 +246,10 @@ muster_status mu_calls_launch(const mu_launch *launch, mu_op *op) {
         return mu_comm_submit(launch->comm, issue_all, &s);
     MU_TRY(MU_CUDA(launch->cuda, cuMemAllocAsync, (void **)&s.staging, bytes, launch->stream));
     muster_status status = stage_and_submit(&s);
+    if (status != MUSTER_OK && launch->leftover) {
+        *launch->leftover = s.staging;
+        return status;
+    }
     int freed = launch->cuda->cuMemFreeAsync(s.staging, launch->stream);
     MU_TRY(status);
     return mu_cuda_check(launch->cuda, "cuMemFreeAsync", freed);

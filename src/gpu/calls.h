@@ -25,6 +25,8 @@ typedef struct mu_launch {
     mu_comm *comm;
     mu_stream *stream;
     void *barrier_word; /* a float on the device */
+    /* If set, takes the memory of a failed launch, which NCCL may yet put on the stream. */
+    void **leftover;
 } mu_launch;
 
 /* MUSTER_ERR_UNSUPPORTED for a reduction that no version of NCCL has. */

@@ -69,7 +69,8 @@ static muster_status set_up_pair(mu_lane *lane) {
         MU_TRY(await_pair_id(lane));
     }
     MU_TRY(mu_comm_init(&lane->comm, 2, role, &lane->id, 1));
-    MU_TRY(mu_calls_handshake(&(mu_launch){&gpu->cuda, &lane->comm, lane->stream, NULL}, role));
+    MU_TRY(
+        mu_calls_handshake(&(mu_launch){&gpu->cuda, &lane->comm, lane->stream, NULL, NULL}, role));
     return await_handshake(lane);
 }
 

@@ -115,6 +115,8 @@ static void free_resources(mu_lane *lane) {
     mu_graphs_free_words(lane);
     if (lane->stream)
         gpu->cuda.cuStreamDestroy_v2(lane->stream);
+    if (lane->leftover)
+        gpu->cuda.cuMemFree_v2(lane->leftover);
     if (lane->barrier_word)
         gpu->cuda.cuMemFree_v2(lane->barrier_word);
 }
