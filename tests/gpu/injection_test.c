@@ -25,11 +25,11 @@ typedef struct tally {
     _Atomic bool failed;
 } tally;
 
-/* ThreadSanitizer would sleep for a second at the exit of each of several hundred jobs. */
+/* These tests count threads themselves, and one leaves its group open. */
 const char *__tsan_default_options(void);
 
 const char *__tsan_default_options(void) {
-    return "atexit_sleep_ms=0";
+    return "report_thread_leaks=0";
 }
 
 static char doomed_name[40];
