@@ -204,7 +204,7 @@ static muster_status refuse_other_nccl(const profile *profiles, int rank, int pe
 
 static bool nccl_can_share(const mu_gpu *gpu) {
     const char *sharing = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
-    return gpu->nccl.version >= MU_NCCL_VERSION(2, 30, 3) && (!sharing || !strcmp(sharing, "1"));
+    return gpu->nccl.quirks->shares && (!sharing || !strcmp(sharing, "1"));
 }
 
 static muster_status refuse_sharing(const mu_gpu *gpu, int first, int second) {

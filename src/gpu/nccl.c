@@ -21,15 +21,16 @@ static const mu_symbol symbols[] = {
 
 static const mu_quirks versions[] = {
     /*                          thread thread- fragile regis-  grouped scalable
-     *                          per    local   connect ters    abort   init    fp8     revoke
+     *                          per    local   connect ters    abort   init    fp8     revoke  shares
      * since                    call   jobs */
-    {MU_NCCL_VERSION(2, 18, 0), false, true,   false,  false,  false,  false,  false,  false},
-    {MU_NCCL_VERSION(2, 19, 0), false, true,   false,  true,   false,  false,  false,  false},
-    {MU_NCCL_VERSION(2, 22, 0), false, true,   true,   true,   true,   false,  false,  false},
-    {MU_NCCL_VERSION(2, 23, 0), true,  true,   false,  true,   true,   true,   false,  false},
-    {MU_NCCL_VERSION(2, 24, 0), true,  true,   false,  true,   true,   true,   true,   false},
-    {MU_NCCL_VERSION(2, 27, 0), true,  false,  false,  true,   true,   true,   true,   false},
-    {MU_NCCL_VERSION(2, 28, 7), true,  false,  false,  true,   true,   true,   true,   true},
+    {MU_NCCL_VERSION(2, 18, 0), false, true,   false,  false,  false,  false,  false,  false,  false},
+    {MU_NCCL_VERSION(2, 19, 0), false, true,   false,  true,   false,  false,  false,  false,  false},
+    {MU_NCCL_VERSION(2, 22, 0), false, true,   true,   true,   true,   false,  false,  false,  false},
+    {MU_NCCL_VERSION(2, 23, 0), true,  true,   false,  true,   true,   true,   false,  false,  false},
+    {MU_NCCL_VERSION(2, 24, 0), true,  true,   false,  true,   true,   true,   true,   false,  false},
+    {MU_NCCL_VERSION(2, 27, 0), true,  false,  false,  true,   true,   true,   true,   false,  false},
+    {MU_NCCL_VERSION(2, 28, 7), true,  false,  false,  true,   true,   true,   true,   true,   false},
+    {MU_NCCL_VERSION(2, 30, 3), true,  false,  false,  true,   true,   true,   true,   true,   true},
 };
 /* clang-format on */
 

@@ -101,6 +101,7 @@ typedef struct mu_quirks {
     bool scalable_init;
     bool fp8;
     bool revoke;
+    bool shares; /* NCCL_MULTI_RANK_GPU_ENABLE lets ranks be on one GPU */
 } mu_quirks;
 
 typedef struct mu_nccl {
