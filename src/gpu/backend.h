@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "gpu/calls.h"
 #include "gpu/gpu.h"
+#include "gpu/layout.h"
 #include "gpu/order.h"
 
 #define MU_ROUTE_COUNT 1024
@@ -20,7 +21,6 @@
 /* How often NCCL is asked about running work, and graph replays are looked at. */
 #define MU_WATCH_NS (10 * MU_MS)
 
-typedef struct mu_lane mu_lane;
 typedef struct mu_graph mu_graph;
 typedef struct mu_task mu_task;
 typedef struct mu_ipc mu_ipc;
@@ -64,13 +64,6 @@ struct mu_graph {
     _Atomic bool destroyed;
 };
 
-typedef enum mu_lane_kind {
-    MU_LANE_COLLECTIVE,
-    MU_LANE_SELF,
-    MU_LANE_SEND,
-    MU_LANE_RECV
-} mu_lane_kind;
-
 struct mu_lane {
     mu_list link;
     mu_gpu *gpu;
@@ -90,6 +83,7 @@ struct mu_lane {
     _Atomic uint64_t matches; /* of transfers, for ipc/ */
 
     mu_comm comm;
+    int other_end; /* as in mu_launch */
     mu_stream *stream;
     void *barrier_word;
     void *leftover; /* of the launch that broke the lane */
@@ -108,6 +102,7 @@ struct mu_gpu {
     mu_ledger *ledger;
     mu_health *health;
     mu_gpu_config config;
+    const mu_layout *layout;
     _Atomic bool stopping; /* the group has failed or is closing */
     _Atomic bool polling;
     mu_turn forming;
@@ -146,15 +141,18 @@ void mu_gpu_stop_lanes(mu_gpu *gpu);
 muster_status mu_gpu_need_context(mu_gpu *gpu);
 muster_status mu_gpu_need_nccl(mu_gpu *gpu);
 
-/* ---- form.c: on the lane's thread, without the lock ---- */
+/* ---- form.c ---- */
 
 /* Large groups get one bootstrap root for this many ranks. Tests lower it. */
 extern int mu_ranks_per_root;
 
-muster_status mu_lane_set_up(mu_lane *lane);
+/* ---- split.c: on a lane's thread, without the lock ---- */
+
 muster_status mu_lane_split(mu_lane *lane, mu_task *task);
 /* Ends a split's wait, with the child's communicator or with NULL. */
 void mu_split_deliver(mu_task *task, mu_nccl_comm *comm);
+/* Gives the child's communicator once, and NULL otherwise. */
+mu_nccl_comm *mu_split_take(mu_gpu *child);
 
 /* ---- lane.c ---- */
 
@@ -174,6 +172,14 @@ void mu_lane_free(mu_lane *lane);
 
 static inline bool mu_lane_uses_nccl(const mu_lane *lane) {
     return lane->kind != MU_LANE_SELF && lane->gpu->ledger->size > 1 && !lane->gpu->ipc;
+}
+
+static inline mu_launch mu_lane_launch(mu_lane *lane, mu_stream *stream) {
+    return (mu_launch){.cuda = &lane->gpu->cuda,
+                       .comm = &lane->comm,
+                       .stream = stream,
+                       .other_end = lane->other_end,
+                       .barrier_word = lane->barrier_word};
 }
 
 /* ---- teardown.c ---- */

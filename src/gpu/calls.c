@@ -72,6 +72,7 @@ uint64_t mu_calls_route(mu_op *op) {
 /* One operation's arguments in NCCL's terms. Data that is only moved goes as bytes, so every dtype
  * works. Empty blocks are left out, as both of their ends know them to be. */
 typedef struct call {
+    const mu_launch *launch;
     const mu_nccl *nccl;
     mu_nccl_comm *comm;
     mu_stream *stream;
@@ -146,14 +147,9 @@ static muster_status issue_for_each_rank(const call *c) {
     return MUSTER_OK;
 }
 
-/* A transfer's peer in its communicator. Only the collective lane has a barrier word. */
-static int other_end(const mu_op *op, const void *barrier_word) {
-    if (!op->ledger->peers)
-        return op->signature.kind == MU_SEND ? MU_RECEIVER : MU_SENDER;
-    return barrier_word ? op->peer : op->peer > op->ledger->rank;
-}
-
-static muster_status issue_one(const call *c, void *barrier_word) {
+static muster_status issue_one(const call *c) {
+    void *barrier_word = c->launch->barrier_word;
+    int peer = c->launch->other_end == MU_NO_PAIR ? c->op->peer : c->launch->other_end;
     const mu_signature *signature = &c->op->signature;
     mu_block whole = {0, signature->count};
     if (signature->kind == MU_BARRIER)
@@ -165,9 +161,9 @@ static muster_status issue_one(const call *c, void *barrier_word) {
         return MUSTER_OK;
     switch (signature->kind) {
     case MU_SEND:
-        return send_block(c, whole, other_end(c->op, barrier_word));
+        return send_block(c, whole, peer);
     case MU_RECV:
-        return receive_block(c, whole, other_end(c->op, barrier_word));
+        return receive_block(c, whole, peer);
     case MU_BROADCAST:
         return broadcast_block(c, whole, signature->root);
     case MU_REDUCE:
@@ -205,13 +201,14 @@ static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
     size_t staged = 0;
     for (mu_op *entry = mu_first_entry(s->op); entry; entry = next_in_launch(s->op, entry)) {
         size_t bytes = staged_bytes(entry);
-        call c = {.nccl = s->launch->comm->nccl,
+        call c = {.launch = s->launch,
+                  .nccl = s->launch->comm->nccl,
                   .comm = comm,
                   .stream = s->launch->stream,
                   .op = entry,
                   .in = bytes ? s->staging + staged : entry->in,
                   .element = mu_op_element_size(entry)};
-        MU_TRY(issue_one(&c, s->launch->barrier_word));
+        MU_TRY(issue_one(&c));
         staged += bytes;
     }
     return MUSTER_OK;
@@ -255,19 +252,14 @@ muster_status mu_calls_launch(const mu_launch *launch, mu_op *op) {
     return mu_cuda_check(launch->cuda, "cuMemFreeAsync", freed);
 }
 
-static muster_status issue_empty_send(const void *arg, mu_nccl_comm *comm) {
+static muster_status issue_empty_transfer(const void *arg, mu_nccl_comm *comm) {
     const mu_launch *launch = arg;
-    return MU_NCCL(launch->comm->nccl, ncclSend, NULL, 0, MU_NCCL_U8, MU_RECEIVER, comm,
-                   launch->stream);
+    const mu_nccl *nccl = launch->comm->nccl;
+    if (launch->other_end == MU_RECEIVER)
+        return MU_NCCL(nccl, ncclSend, NULL, 0, MU_NCCL_U8, MU_RECEIVER, comm, launch->stream);
+    return MU_NCCL(nccl, ncclRecv, NULL, 0, MU_NCCL_U8, MU_SENDER, comm, launch->stream);
 }
 
-static muster_status issue_empty_recv(const void *arg, mu_nccl_comm *comm) {
-    const mu_launch *launch = arg;
-    return MU_NCCL(launch->comm->nccl, ncclRecv, NULL, 0, MU_NCCL_U8, MU_SENDER, comm,
-                   launch->stream);
-}
-
-muster_status mu_calls_handshake(const mu_launch *launch, int role) {
-    return mu_comm_submit(launch->comm, role == MU_SENDER ? issue_empty_send : issue_empty_recv,
-                          launch);
+muster_status mu_calls_handshake(const mu_launch *launch) {
+    return mu_comm_submit(launch->comm, issue_empty_transfer, launch);
 }

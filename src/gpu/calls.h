@@ -18,12 +18,13 @@ static inline mu_op *mu_next_entry(const mu_op *op, const mu_op *entry) {
     for (mu_op * (entry) = mu_first_entry(op); (entry); (entry) = mu_next_entry((op), entry))
 
 /* In a pair's communicator, whichever ranks of the group they are. */
-enum { MU_SENDER, MU_RECEIVER };
+enum { MU_NO_PAIR = -1, MU_SENDER, MU_RECEIVER };
 
 typedef struct mu_launch {
     const mu_cuda *cuda;
     mu_comm *comm;
     mu_stream *stream;
+    int other_end;      /* the peer's rank in a pair's communicator; else MU_NO_PAIR */
     void *barrier_word; /* a float on the device */
     /* If set, takes the memory of a failed launch, which NCCL may yet put on the stream. */
     void **leftover;
@@ -38,6 +39,6 @@ uint64_t mu_calls_route(mu_op *op);
 /* Puts a coalesced list, or one operation and its followers, on the stream. */
 muster_status mu_calls_launch(const mu_launch *launch, mu_op *op);
 /* An empty transfer, which connects a pair. */
-muster_status mu_calls_handshake(const mu_launch *launch, int role);
+muster_status mu_calls_handshake(const mu_launch *launch);
 
 #endif

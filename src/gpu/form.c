@@ -1,175 +1,17 @@
-/* Where communicators come from: the group's from ids or from its parent's, a pair's from an id
- * that its sender makes. */
+/* Forming: the ranks agree on a transport and, for NCCL, on what their communicator is made from.
+ */
 #include "gpu/backend.h"
 
 #include "base/hash.h"
 #include "gpu/ipc/ipc.h"
-#include "gpu/mixed.h"
 #include "op/progress.h"
+#include "store/torch_job.h"
 
 #include <stdlib.h>
 
 int mu_ranks_per_root = 128;
 
 #define EXCHANGE(step) (MU_KEY_GPU | (uint64_t)(step) << 56)
-
-/* ---- Pairs ---- */
-
-/* An id goes from the sender to the receiver; one byte, the other way, asks for it. Either makes
- * the lane at once, so connecting never waits for the peer's program. */
-static void on_message(void *arg, int peer, const void *data, size_t length) {
-    mu_gpu *gpu = arg;
-    bool is_id = length == sizeof(mu_nccl_id);
-    mu_lane *lane = NULL;
-    muster_status status = mu_lane_get(gpu, is_id ? MU_LANE_RECV : MU_LANE_SEND, peer, &lane);
-    if (status != MUSTER_OK && !gpu->stopping)
-        mu_ledger_fail_here(gpu->ledger, status);
-    if (status != MUSTER_OK || !is_id)
-        return;
-    mu_ledger_lock(gpu->ledger);
-    if (!lane->has_id)
-        memcpy(&lane->id, data, length);
-    lane->has_id = true;
-    mu_bell_ring_fenced(&lane->bell);
-    mu_ledger_unlock(gpu->ledger);
-}
-
-static muster_status await_pair_id(mu_lane *lane) {
-    mu_gpu *gpu = lane->gpu;
-    mu_ledger_lock(gpu->ledger);
-    if (!lane->has_id)
-        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, "?", 1);
-    while (!lane->has_id && !gpu->stopping)
-        mu_lane_sleep(lane, MU_NEVER);
-    mu_ledger_unlock(gpu->ledger);
-    return gpu->stopping ? MUSTER_ERR_ABORTED : MUSTER_OK;
-}
-
-/* A transfer that was queued behind the handshake could hold up another lane's; see order.h. */
-static muster_status await_handshake(mu_lane *lane) {
-    const mu_cuda *cuda = &lane->gpu->cuda;
-    int result = cuda->cuStreamQuery(lane->stream);
-    while (result == MU_CUDA_NOT_READY && !lane->gpu->stopping) {
-        mu_sleep_until(mu_now() + MU_MS);
-        MU_TRY(mu_comm_check(&lane->comm));
-        result = cuda->cuStreamQuery(lane->stream);
-    }
-    return mu_cuda_check(cuda, "cuStreamQuery", result);
-}
-
-static muster_status set_up_pair(mu_lane *lane) {
-    mu_gpu *gpu = lane->gpu;
-    int role = lane->kind == MU_LANE_SEND ? MU_SENDER : MU_RECEIVER;
-    if (gpu->ledger->peers)
-        return mu_mixed_connect(lane);
-    if (role == MU_SENDER) {
-        MU_TRY(MU_NCCL(&gpu->nccl, ncclGetUniqueId, &lane->id));
-        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, &lane->id, sizeof lane->id);
-    } else {
-        MU_TRY(await_pair_id(lane));
-    }
-    MU_TRY(mu_comm_init(&lane->comm, 2, role, &lane->id, 1));
-    MU_TRY(
-        mu_calls_handshake(&(mu_launch){&gpu->cuda, &lane->comm, lane->stream, NULL, NULL}, role));
-    return await_handshake(lane);
-}
-
-/* ---- The collective lane ---- */
-
-static muster_status set_up_collectives(mu_lane *lane) {
-    mu_gpu *gpu = lane->gpu;
-    MU_TRY(MU_CUDA(&gpu->cuda, cuMemAlloc_v2, &lane->barrier_word, sizeof(float)));
-    if (gpu->ledger->peers)
-        return mu_mixed_connect(lane);
-    if (gpu->ids)
-        return mu_comm_init(&lane->comm, gpu->ledger->size, gpu->ledger->rank, gpu->ids,
-                            gpu->id_count);
-    mu_ledger_lock(gpu->ledger);
-    mu_nccl_comm *inherited = gpu->inherited;
-    gpu->inherited = NULL;
-    mu_ledger_unlock(gpu->ledger);
-    return mu_comm_adopt(&lane->comm, inherited);
-}
-
-muster_status mu_lane_set_up(mu_lane *lane) {
-    mu_gpu *gpu = lane->gpu;
-    MU_TRY(mu_cuda_make_stream(&gpu->cuda, gpu->config.high_priority, &lane->stream));
-    if (!mu_lane_uses_nccl(lane))
-        return MUSTER_OK;
-    return lane->kind == MU_LANE_COLLECTIVE ? set_up_collectives(lane) : set_up_pair(lane);
-}
-
-/* ---- Splits ---- */
-
-static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
-    mu_lane *lane = NULL;
-    mu_task *task = NULL;
-    /* Made now, the child's lane frees the communicator even if the child never forms. */
-    if (child)
-        MU_TRY(mu_lane_get(child, MU_LANE_COLLECTIVE, 0, &lane));
-    MU_TRY(mu_lane_get(parent, MU_LANE_COLLECTIVE, 0, &lane));
-    MU_TRY(mu_task_take(lane, NULL, &task));
-    task->use.child = child;
-    task->use.color = child ? color : MU_NCCL_NO_COLOR;
-    task->use.key = key;
-    task->use.turn.number = mu_order_next();
-    if (child)
-        mu_ledger_retain(child->ledger);
-    mu_ledger_lock(parent->ledger);
-    bool queued = !parent->stopping;
-    if (queued) {
-        if (child)
-            child->split = MU_SPLIT_PENDING;
-        parent->splits_pending++;
-        mu_list_append(&lane->queue, &task->link);
-        mu_task_hand_over(task);
-    } else {
-        mu_task_drop(task);
-    }
-    mu_ledger_unlock(parent->ledger);
-    if (child && !queued)
-        mu_ledger_release(child->ledger);
-    return MUSTER_OK;
-}
-
-muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
-    if (parent->ledger->size == 1 || parent->ipc)
-        return MUSTER_OK;
-    muster_status status =
-        queue_split(parent, child && child->ledger->size > 1 ? child : NULL, color, key);
-    /* The other ranks would wait in NCCL for this one. */
-    return status == MUSTER_OK ? status : mu_ledger_fail_here(parent->ledger, status);
-}
-
-static bool bequeath(mu_gpu *child, mu_nccl_comm *comm) {
-    /* Whoever frees the communicator needs NCCL's functions. */
-    bool able = comm && mu_gpu_need_nccl(child) == MUSTER_OK;
-    mu_ledger_lock(child->ledger);
-    bool taken = able && !child->stopping;
-    child->inherited = taken ? comm : NULL;
-    child->split = MU_SPLIT_OVER;
-    mu_ledger_wake(child->ledger);
-    mu_ledger_unlock(child->ledger);
-    mu_ledger_release(child->ledger);
-    return taken;
-}
-
-void mu_split_deliver(mu_task *task, mu_nccl_comm *comm) {
-    mu_gpu *parent = task->lane->gpu;
-    if (task->use.child && !bequeath(task->use.child, comm) && comm)
-        parent->nccl.ncclCommAbort(comm);
-    parent->splits_pending--;
-}
-
-muster_status mu_lane_split(mu_lane *lane, mu_task *task) {
-    mu_nccl_comm *comm = NULL;
-    muster_status status = mu_comm_split(&lane->comm, task->use.color, task->use.key,
-                                         mu_now() + lane->gpu->ledger->timeout_ns, &comm);
-    mu_split_deliver(task, comm);
-    return status;
-}
-
-/* ---- Forming ---- */
 
 typedef struct profile {
     uint64_t device; /* equal where NCCL would see one GPU twice */
@@ -297,18 +139,33 @@ static bool split_is_over(const void *arg) {
     return gpu->split != MU_SPLIT_PENDING || gpu->stopping;
 }
 
+static muster_status prepare_for_nccl(mu_gpu *gpu) {
+    MU_TRY(mu_cuda_reserve_streams(&gpu->cuda));
+    return mu_gpu_need_nccl(gpu);
+}
+
 /* A child outlives its parent, so if the parent broke during the split, the child starts afresh. */
 static muster_status agree(mu_gpu *gpu) {
     bool all_inherited = false;
-    mu_cuda_relax(&gpu->cuda);
+    if (gpu->ledger->size == 1)
+        return MUSTER_OK;
     MU_TRY(mu_ipc_form(gpu));
     if (gpu->ipc)
         return MUSTER_OK;
-    MU_TRY(mu_cuda_reserve_streams(&gpu->cuda));
-    MU_TRY(mu_gpu_need_nccl(gpu));
+    MU_TRY(prepare_for_nccl(gpu));
     mu_progress_until(gpu->ledger, split_is_over, gpu, MU_NEVER);
     MU_TRY(compare_profiles(gpu, &all_inherited));
     return all_inherited ? MUSTER_OK : share_ids(gpu);
+}
+
+static muster_status in_context(mu_gpu *gpu, muster_status (*step)(mu_gpu *)) {
+    bool pushed = false;
+    MU_TRY(mu_gpu_need_context(gpu));
+    MU_TRY(mu_cuda_enter(&gpu->cuda, &pushed));
+    mu_cuda_relax(&gpu->cuda);
+    muster_status status = step(gpu);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    return status;
 }
 
 static bool is_ready_or_stopping(const void *arg) {
@@ -316,28 +173,35 @@ static bool is_ready_or_stopping(const void *arg) {
     return lane->state == MU_LANE_READY || lane->gpu->stopping;
 }
 
-muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment) {
+static muster_status connect_lanes(mu_gpu *gpu) {
     mu_ledger *ledger = gpu->ledger;
     mu_lane *lane = NULL;
-    gpu->segment = segment;
-    MU_TRY(mu_gpu_need_context(gpu));
-    if (ledger->size > 1) {
-        bool pushed = false;
-        MU_TRY(mu_cuda_enter(&gpu->cuda, &pushed));
-        muster_status status = agree(gpu);
-        mu_cuda_leave(&gpu->cuda, pushed);
-        MU_TRY(status);
-    }
-    MU_TRY(mu_lane_get(gpu, MU_LANE_COLLECTIVE, 0, &lane));
+    if (gpu->layout->connects_at_once)
+        MU_TRY(mu_lane_get(gpu, MU_LANE_COLLECTIVE, 0, &lane));
     mu_ledger_lock(ledger);
     gpu->agreed = true;
     MU_LIST_EACH(node, &gpu->lanes)
         mu_bell_ring_fenced(&MU_CONTAINER(node, mu_lane, link)->bell);
     mu_ledger_unlock(ledger);
-    mu_health_subscribe(gpu->health, MU_TOPIC_GPU, on_message, gpu);
-    mu_progress_until(ledger, is_ready_or_stopping, lane, MU_NEVER);
+    if (gpu->layout->on_message)
+        mu_health_subscribe(gpu->health, MU_TOPIC_GPU, gpu->layout->on_message, gpu);
+    if (lane)
+        mu_progress_until(ledger, is_ready_or_stopping, lane, MU_NEVER);
     mu_ledger_lock(ledger);
     mu_order_settle(&gpu->forming);
     mu_ledger_unlock(ledger);
     return mu_ledger_failure(ledger) == MUSTER_OK ? MUSTER_OK : mu_ledger_report(ledger, NULL);
+}
+
+muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment) {
+    gpu->segment = segment;
+    MU_TRY(in_context(gpu, agree));
+    return connect_lanes(gpu);
+}
+
+muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patience patience) {
+    MU_TRY(mu_torch_job_check_in(rendezvous, patience));
+    MU_TRY(in_context(gpu, prepare_for_nccl));
+    gpu->rendezvous = mu_rendezvous_retain(rendezvous);
+    return connect_lanes(gpu);
 }

@@ -7,6 +7,10 @@
 
 #include <stdlib.h>
 
+static const mu_layout *const layouts[] = {[MU_MUSTER_PEERS] = &mu_own_layout,
+                                           [MU_EAGER_TORCH_PEERS] = &mu_eager_torch_layout,
+                                           [MU_LAZY_TORCH_PEERS] = &mu_lazy_torch_layout};
+
 static void stop_lane(mu_lane *lane) {
     lane->defers_exit = mu_exit_defer();
     MU_LIST_EACH(node, &lane->queue)
@@ -39,6 +43,7 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
     made->ledger = ledger;
     made->health = health;
     made->config = *config;
+    made->layout = layouts[ledger->peers];
     made->pair_lanes = (_Atomic(mu_lane *) *)(made + 1);
     mu_list_init(&made->lanes);
     mu_list_init(&made->registrations);

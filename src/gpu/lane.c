@@ -113,6 +113,16 @@ static void serve(mu_lane *lane) {
     }
 }
 
+static muster_status set_up(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    MU_TRY(mu_cuda_make_stream(&gpu->cuda, gpu->config.high_priority, &lane->stream));
+    if (!mu_lane_uses_nccl(lane))
+        return MUSTER_OK;
+    if (lane->kind == MU_LANE_COLLECTIVE)
+        MU_TRY(MU_CUDA(&gpu->cuda, cuMemAlloc_v2, &lane->barrier_word, sizeof(float)));
+    return gpu->layout->connect(lane);
+}
+
 static muster_status enter_and_set_up(mu_lane *lane, bool *pushed) {
     mu_gpu *gpu = lane->gpu;
     if (gpu->stopping)
@@ -120,7 +130,7 @@ static muster_status enter_and_set_up(mu_lane *lane, bool *pushed) {
     MU_TRY(mu_gpu_need_context(gpu));
     MU_TRY(mu_cuda_enter(&gpu->cuda, pushed));
     mu_cuda_relax(&gpu->cuda);
-    muster_status status = mu_lane_set_up(lane);
+    muster_status status = set_up(lane);
     mu_exit_watch();
     return status;
 }
@@ -172,7 +182,7 @@ static mu_lane *find_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
 }
 
 static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
-    bool connects_late = kind == MU_LANE_COLLECTIVE || gpu->ledger->peers;
+    bool connects_late = kind == MU_LANE_COLLECTIVE || !gpu->layout->pairs_shake_hands;
     size_t routes = connects_late && gpu->ledger->size > 1 ? MU_ROUTE_COUNT : 0;
     mu_lane *lane = calloc(1, sizeof *lane + routes * sizeof *lane->routes);
     if (!lane)
@@ -180,6 +190,7 @@ static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
     lane->gpu = gpu;
     lane->kind = kind;
     lane->peer = peer;
+    lane->other_end = MU_NO_PAIR;
     lane->routes = routes ? (uint64_t *)(lane + 1) : NULL;
     lane->comm.nccl = &gpu->nccl;
     lane->comm.give_up = &gpu->stopping;

@@ -2,29 +2,19 @@
 #include "gpu/backend.h"
 
 #include "gpu/ipc/ipc.h"
-#include "gpu/mixed.h"
 #include "op/progress.h"
+
+#include <stdio.h>
 
 #define FP8_COMPUTE_MAJOR 9
 
-/* Each transfer of a batch is a task, on its own lane, except among PyTorch's ranks. Any other call
- * is one task. */
-static mu_op *first_unit(mu_op *op) {
-    return op->signature.kind == MU_BATCH && !op->ledger->peers ? op->first_child : op;
+/* A unit is the part of a call that is one task. */
+static mu_op *first_unit(const mu_gpu *gpu, mu_op *op) {
+    return op->signature.kind == MU_BATCH && gpu->layout->splits_batches ? op->first_child : op;
 }
 
-#define EACH_UNIT(unit, op) \
-    for (mu_op * (unit) = first_unit(op); (unit); (unit) = mu_next_entry((op), unit))
-
-static mu_lane_kind lane_kind(const mu_gpu *gpu, const mu_op *unit) {
-    if (gpu->ledger->peers)
-        return mu_mixed_lane_kind(unit);
-    if (!mu_kind_is_transfer(unit->signature.kind))
-        return MU_LANE_COLLECTIVE;
-    if (unit->peer == gpu->ledger->rank)
-        return MU_LANE_SELF;
-    return unit->signature.kind == MU_SEND ? MU_LANE_SEND : MU_LANE_RECV;
-}
+#define EACH_UNIT(unit, gpu, op) \
+    for (mu_op * (unit) = first_unit((gpu), (op)); (unit); (unit) = mu_next_entry((op), unit))
 
 static int direction(const mu_op *transfer) {
     return transfer->signature.kind == MU_SEND ? 1 : -1;
@@ -43,12 +33,20 @@ static muster_status check_nccl_has(mu_gpu *gpu, const mu_signature *signature) 
     return mu_calls_need_fp8(signature) && gpu->ledger->size > 1 ? check_fp8(gpu) : MUSTER_OK;
 }
 
+/* Ranks that share a GPU have every reduction. Learning whether they do may take a wait, during
+ * which other errors can come and go, so NCCL's refusal is kept aside. */
+MU_COLD static muster_status refuse_unless_shared(mu_gpu *gpu, muster_status refusal) {
+    char cause[MU_ERROR_CAPACITY];
+    snprintf(cause, sizeof cause, "%s", muster_last_error());
+    return mu_ipc_is_chosen(gpu) ? MUSTER_OK : mu_error(refusal, "%s", cause);
+}
+
 static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured) {
-    /* Ranks that share a GPU have every reduction. */
-    if (!gpu->ipc && check_nccl_has(gpu, &entry->signature) != MUSTER_OK && !mu_ipc_is_chosen(gpu))
-        MU_TRY(check_nccl_has(gpu, &entry->signature));
-    if (gpu->ledger->peers)
-        MU_TRY(mu_mixed_check(entry));
+    muster_status refusal = gpu->ipc ? MUSTER_OK : check_nccl_has(gpu, &entry->signature);
+    if (refusal != MUSTER_OK)
+        MU_TRY(refuse_unless_shared(gpu, refusal));
+    if (gpu->layout->check)
+        MU_TRY(gpu->layout->check(entry));
     /* Memory that a graph allocates does not exist until the graph runs. */
     if (captured)
         return MUSTER_OK;
@@ -65,8 +63,8 @@ static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured)
 static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
     int sends = 0;
     int receives = 0;
-    EACH_UNIT(unit, op) {
-        if (lane_kind(gpu, unit) == MU_LANE_SELF)
+    EACH_UNIT(unit, gpu, op) {
+        if (gpu->layout->lane_kind(unit) == MU_LANE_SELF)
             direction(unit) > 0 ? sends++ : receives++;
     }
     if (sends + receives == 0)
@@ -81,7 +79,7 @@ static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
 static muster_status prepare_unit(mu_gpu *gpu, mu_op *unit, const mu_capture *capture) {
     mu_lane *lane = NULL;
     mu_task *task = NULL;
-    MU_TRY(mu_lane_get(gpu, lane_kind(gpu, unit), unit->peer, &lane));
+    MU_TRY(mu_lane_get(gpu, gpu->layout->lane_kind(unit), unit->peer, &lane));
     MU_TRY(mu_task_take(lane, unit, &task));
     if (lane->routes)
         task->use.route = mu_calls_route(unit);
@@ -97,7 +95,7 @@ static muster_status prepare(mu_gpu *gpu, mu_op *op) {
         return mu_error(MUSTER_ERR_INVALID,
                         "a transfer of device memory to oneself needs its other half first: post "
                         "one of them with a work handle, or both in a batch");
-    EACH_UNIT(unit, op) {
+    EACH_UNIT(unit, gpu, op) {
         unit->stream = op->stream;
         MU_TRY(prepare_unit(gpu, unit, &capture));
     }
@@ -122,7 +120,7 @@ muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op) {
 
 void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op) {
     mu_ledger_lock(gpu->ledger);
-    EACH_UNIT(unit, op) {
+    EACH_UNIT(unit, gpu, op) {
         if (unit->device.task)
             mu_task_drop(unit->device.task);
     }
@@ -143,7 +141,7 @@ static void join_launch(mu_task *task) {
 
 void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
     uint64_t turn = mu_order_next();
-    EACH_UNIT(unit, op) {
+    EACH_UNIT(unit, gpu, op) {
         mu_task *task = unit->device.task;
         task->references++;
         if (mu_lane_uses_nccl(task->lane)) {
@@ -243,7 +241,7 @@ static muster_status follow(const mu_task *task, mu_stream *stream) {
 
 static muster_status launch(mu_gpu *gpu, mu_op *op) {
     bool captured = false;
-    EACH_UNIT(unit, op) {
+    EACH_UNIT(unit, gpu, op) {
         captured = unit->device.task->use.graph != NULL;
         if (unit->device.task->use.place_in_launch == 0)
             MU_TRY(start_task(unit->device.task, op));
@@ -253,7 +251,7 @@ static muster_status launch(mu_gpu *gpu, mu_op *op) {
     /* A capture may end as soon as the call returns, so even with a handle it waits. */
     if (op->has_handle && (!captured || lacks_own_half(gpu, op, true)))
         return MUSTER_OK;
-    EACH_UNIT(unit, op) {
+    EACH_UNIT(unit, gpu, op) {
         const mu_task *task = unit->device.task;
         MU_TRY(await_place(task));
         if (!op->has_handle && !task->use.direct)
@@ -316,7 +314,7 @@ static muster_status wait_for_unit(mu_gpu *gpu, mu_op *unit, mu_stream *stream) 
 }
 
 muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {
-    EACH_UNIT(unit, op)
+    EACH_UNIT(unit, gpu, op)
         MU_TRY(wait_for_unit(gpu, unit, stream));
     return MUSTER_OK;
 }

@@ -91,8 +91,8 @@ static muster_status copy_to_self(const mu_task *receive, const mu_task *send, m
 
 static muster_status launch_by_transport(mu_task *task, mu_stream *stream) {
     mu_lane *lane = task->lane;
-    mu_launch target = {&lane->gpu->cuda, &lane->comm, stream, lane->barrier_word,
-                        task->use.graph ? NULL : &lane->leftover};
+    mu_launch target = mu_lane_launch(lane, stream);
+    target.leftover = task->use.graph ? NULL : &lane->leftover;
     return lane->gpu->ipc ? mu_ipc_launch(task, stream) : mu_calls_launch(&target, task->op);
 }
 

@@ -123,11 +123,7 @@ static void free_resources(mu_lane *lane) {
 
 /* A communicator that the parent split off, and that this lane never came to use. */
 static void claim_inheritance(mu_lane *lane) {
-    mu_gpu *gpu = lane->gpu;
-    mu_ledger_lock(gpu->ledger);
-    mu_nccl_comm *inherited = gpu->inherited;
-    gpu->inherited = NULL;
-    mu_ledger_unlock(gpu->ledger);
+    mu_nccl_comm *inherited = mu_split_take(lane->gpu);
     if (inherited)
         lane->comm.offspring = inherited;
 }

@@ -46,7 +46,7 @@ typedef struct mu_helper {
     mu_bell bell;
 } mu_helper;
 
-/* Whose the other ranks are; gpu/mixed.h tells PyTorch's two kinds apart. */
+/* Whose the other ranks are; gpu/torch_layout.c tells PyTorch's two kinds apart. */
 typedef enum mu_peers { MU_MUSTER_PEERS, MU_LAZY_TORCH_PEERS, MU_EAGER_TORCH_PEERS } mu_peers;
 
 struct mu_ledger {

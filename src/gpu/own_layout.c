@@ -1,0 +1,88 @@
+/* Among muster's ranks, each direction of a pair has a lane. Its communicator comes from an id that
+ * its sender makes; the collective lane's comes from the group's ids or from its parent's. */
+#include "gpu/backend.h"
+
+static mu_lane_kind lane_kind(const mu_op *unit) {
+    if (!mu_kind_is_transfer(unit->signature.kind))
+        return MU_LANE_COLLECTIVE;
+    if (unit->peer == unit->ledger->rank)
+        return MU_LANE_SELF;
+    return unit->signature.kind == MU_SEND ? MU_LANE_SEND : MU_LANE_RECV;
+}
+
+/* An id goes from the sender to the receiver; one byte, the other way, asks for it. Either makes
+ * the lane at once, so connecting never waits for the peer's program. */
+static void on_message(void *arg, int peer, const void *data, size_t length) {
+    mu_gpu *gpu = arg;
+    bool is_id = length == sizeof(mu_nccl_id);
+    mu_lane *lane = NULL;
+    muster_status status = mu_lane_get(gpu, is_id ? MU_LANE_RECV : MU_LANE_SEND, peer, &lane);
+    if (status != MUSTER_OK && !gpu->stopping)
+        mu_ledger_fail_here(gpu->ledger, status);
+    if (status != MUSTER_OK || !is_id)
+        return;
+    mu_ledger_lock(gpu->ledger);
+    if (!lane->has_id)
+        memcpy(&lane->id, data, length);
+    lane->has_id = true;
+    mu_bell_ring_fenced(&lane->bell);
+    mu_ledger_unlock(gpu->ledger);
+}
+
+static muster_status await_pair_id(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    mu_ledger_lock(gpu->ledger);
+    if (!lane->has_id)
+        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, "?", 1);
+    while (!lane->has_id && !gpu->stopping)
+        mu_lane_sleep(lane, MU_NEVER);
+    mu_ledger_unlock(gpu->ledger);
+    return gpu->stopping ? MUSTER_ERR_ABORTED : MUSTER_OK;
+}
+
+/* A transfer that was queued behind the handshake could hold up another lane's; see order.h. */
+static muster_status await_handshake(mu_lane *lane) {
+    const mu_cuda *cuda = &lane->gpu->cuda;
+    int result = cuda->cuStreamQuery(lane->stream);
+    while (result == MU_CUDA_NOT_READY && !lane->gpu->stopping) {
+        mu_sleep_until(mu_now() + MU_MS);
+        MU_TRY(mu_comm_check(&lane->comm));
+        result = cuda->cuStreamQuery(lane->stream);
+    }
+    return mu_cuda_check(cuda, "cuStreamQuery", result);
+}
+
+static muster_status connect_pair(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    int role = lane->kind == MU_LANE_SEND ? MU_SENDER : MU_RECEIVER;
+    lane->other_end = role == MU_SENDER ? MU_RECEIVER : MU_SENDER;
+    if (role == MU_SENDER) {
+        MU_TRY(MU_NCCL(&gpu->nccl, ncclGetUniqueId, &lane->id));
+        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, &lane->id, sizeof lane->id);
+    } else {
+        MU_TRY(await_pair_id(lane));
+    }
+    MU_TRY(mu_comm_init(&lane->comm, 2, role, &lane->id, 1));
+    mu_launch launch = mu_lane_launch(lane, lane->stream);
+    MU_TRY(mu_calls_handshake(&launch));
+    return await_handshake(lane);
+}
+
+static muster_status connect_all(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    if (gpu->ids)
+        return mu_comm_init(&lane->comm, gpu->ledger->size, gpu->ledger->rank, gpu->ids,
+                            gpu->id_count);
+    return mu_comm_adopt(&lane->comm, mu_split_take(gpu));
+}
+
+static muster_status connect_lane(mu_lane *lane) {
+    return lane->kind == MU_LANE_COLLECTIVE ? connect_all(lane) : connect_pair(lane);
+}
+
+const mu_layout mu_own_layout = {.lane_kind = lane_kind,
+                                 .connect = connect_lane,
+                                 .on_message = on_message,
+                                 .splits_batches = true,
+                                 .connects_at_once = true,
+                                 .pairs_shake_hands = true};
