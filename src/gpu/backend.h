@@ -85,7 +85,7 @@ struct mu_lane {
     mu_comm comm;
     int other_end; /* as in mu_launch */
     mu_stream *stream;
-    void *barrier_word;
+    float *scratch; /* two, on the device */
     void *leftover; /* of the launch that broke the lane */
     bool has_id;    /* a pair's, which its sender makes */
     mu_nccl_id id;
@@ -119,6 +119,7 @@ struct mu_gpu {
     bool has_device;
     _Atomic bool has_context;
     _Atomic bool has_nccl;
+    bool has_stacks; /* belongs to stack.c */
     mu_cuda cuda;
     mu_nccl nccl;
     const struct mu_segment *segment; /* the host backend's */
@@ -179,8 +180,13 @@ static inline mu_launch mu_lane_launch(mu_lane *lane, mu_stream *stream) {
                        .comm = &lane->comm,
                        .stream = stream,
                        .other_end = lane->other_end,
-                       .barrier_word = lane->barrier_word};
+                       .barrier_word = lane->scratch};
 }
+
+/* ---- stack.c ---- */
+
+/* On the lane's thread, without the lock, before its communicator's first operation. */
+muster_status mu_lane_grow_stacks(mu_lane *lane);
 
 /* ---- teardown.c ---- */
 

@@ -38,6 +38,7 @@ enum {
     MU_CUDA_POINTER_RANGE_SIZE = 12,
     MU_CUDA_IPC_LAZY_PEER_ACCESS = 1,
     MU_CUDA_WAIT_AT_LEAST = 0,
+    MU_CUDA_LIMIT_STACK_SIZE = 0,
     MU_CUDA_COMPUTE_CAPABILITY_MAJOR = 75,
     MU_CUDA_CAPTURE_NONE = 0,
     MU_CUDA_CAPTURE_ACTIVE = 1,
@@ -62,6 +63,8 @@ enum {
     X(cuCtxGetCurrent, (mu_context * *context))                                                  \
     X(cuCtxPushCurrent_v2, (mu_context * context))                                               \
     X(cuCtxPopCurrent_v2, (mu_context * *context))                                               \
+    X(cuCtxGetLimit, (size_t * value, int limit))                                                \
+    X(cuCtxSetLimit, (int limit, size_t value))                                                  \
     X(cuThreadExchangeStreamCaptureMode, (int *mode))                                            \
     X(cuStreamCreateWithPriority, (mu_stream * *stream, unsigned flags, int priority))           \
     X(cuStreamDestroy_v2, (mu_stream * stream))                                                  \

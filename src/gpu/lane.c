@@ -113,14 +113,19 @@ static void serve(mu_lane *lane) {
     }
 }
 
+static bool shakes_hands(const mu_gpu *gpu, mu_lane_kind kind) {
+    return kind != MU_LANE_COLLECTIVE && gpu->layout->shake_hands;
+}
+
 static muster_status set_up(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     MU_TRY(mu_cuda_make_stream(&gpu->cuda, gpu->config.high_priority, &lane->stream));
     if (!mu_lane_uses_nccl(lane))
         return MUSTER_OK;
-    if (lane->kind == MU_LANE_COLLECTIVE)
-        MU_TRY(MU_CUDA(&gpu->cuda, cuMemAlloc_v2, &lane->barrier_word, sizeof(float)));
-    return gpu->layout->connect(lane);
+    MU_TRY(MU_CUDA(&gpu->cuda, cuMemAlloc_v2, (void **)&lane->scratch, 2 * sizeof(float)));
+    MU_TRY(gpu->layout->connect(lane));
+    MU_TRY(mu_lane_grow_stacks(lane));
+    return shakes_hands(gpu, lane->kind) ? gpu->layout->shake_hands(lane) : MUSTER_OK;
 }
 
 static muster_status enter_and_set_up(mu_lane *lane, bool *pushed) {
@@ -182,8 +187,7 @@ static mu_lane *find_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
 }
 
 static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
-    bool connects_late = kind == MU_LANE_COLLECTIVE || !gpu->layout->pairs_shake_hands;
-    size_t routes = connects_late && gpu->ledger->size > 1 ? MU_ROUTE_COUNT : 0;
+    size_t routes = !shakes_hands(gpu, kind) && gpu->ledger->size > 1 ? MU_ROUTE_COUNT : 0;
     mu_lane *lane = calloc(1, sizeof *lane + routes * sizeof *lane->routes);
     if (!lane)
         return NULL;

@@ -20,11 +20,12 @@ typedef struct mu_layout {
     muster_status (*check)(const mu_op *entry);
     /* On the lane's thread, without the lock. */
     muster_status (*connect)(mu_lane *lane);
+    /* If set, follows that for a pair, so that its first transfer waits for no peer. */
+    muster_status (*shake_hands)(mu_lane *lane);
     /* If set, hears the peers' messages on MU_TOPIC_GPU. */
     void (*on_message)(void *gpu, int peer, const void *data, size_t length);
-    bool splits_batches;    /* into a task for each transfer, on its own lane */
-    bool connects_at_once;  /* the collective lane, while the group forms */
-    bool pairs_shake_hands; /* so that a pair's first transfer waits for no peer */
+    bool splits_batches;   /* into a task for each transfer, on its own lane */
+    bool connects_at_once; /* the collective lane, while the group forms */
 } mu_layout;
 
 extern const mu_layout mu_own_layout;

@@ -41,8 +41,10 @@ static muster_status await_pair_id(mu_lane *lane) {
 }
 
 /* A transfer that was queued behind the handshake could hold up another lane's; see order.h. */
-static muster_status await_handshake(mu_lane *lane) {
+static muster_status shake_hands(mu_lane *lane) {
     const mu_cuda *cuda = &lane->gpu->cuda;
+    mu_launch launch = mu_lane_launch(lane, lane->stream);
+    MU_TRY(mu_calls_handshake(&launch));
     int result = cuda->cuStreamQuery(lane->stream);
     while (result == MU_CUDA_NOT_READY && !lane->gpu->stopping) {
         mu_sleep_until(mu_now() + MU_MS);
@@ -62,10 +64,7 @@ static muster_status connect_pair(mu_lane *lane) {
     } else {
         MU_TRY(await_pair_id(lane));
     }
-    MU_TRY(mu_comm_init(&lane->comm, 2, role, &lane->id, 1));
-    mu_launch launch = mu_lane_launch(lane, lane->stream);
-    MU_TRY(mu_calls_handshake(&launch));
-    return await_handshake(lane);
+    return mu_comm_init(&lane->comm, 2, role, &lane->id, 1);
 }
 
 static muster_status connect_all(mu_lane *lane) {
@@ -82,7 +81,7 @@ static muster_status connect_lane(mu_lane *lane) {
 
 const mu_layout mu_own_layout = {.lane_kind = lane_kind,
                                  .connect = connect_lane,
+                                 .shake_hands = shake_hands,
                                  .on_message = on_message,
                                  .splits_batches = true,
-                                 .connects_at_once = true,
-                                 .pairs_shake_hands = true};
+                                 .connects_at_once = true};

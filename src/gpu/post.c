@@ -192,11 +192,9 @@ static void hand_over(mu_task *task) {
 }
 
 static muster_status start_task(mu_task *task, const mu_op *call) {
-    /* The transfers of a batch must not wait for each other on one stream. NCCL's own thread would
-     * take the per-thread stream to mean its own. And an earlier call's set-up may wait for the
-     * caller's stream, if that is the default one or synchronises with it. */
-    bool direct = !call->has_handle && call == task->op && call->stream != MU_STREAM_PER_THREAD &&
-                  !mu_order_overtakes(task->use.turn.number);
+    /* The transfers of a batch must not wait for each other on one stream. And NCCL's own thread
+     * would take the per-thread stream to mean its own. */
+    bool direct = !call->has_handle && call == task->op && call->stream != MU_STREAM_PER_THREAD;
     if (direct && task->lane->gpu->ipc)
         mu_ipc_await_peers(task);
     if (direct && claim_lane(task)) {

@@ -117,8 +117,8 @@ static void free_resources(mu_lane *lane) {
         gpu->cuda.cuStreamDestroy_v2(lane->stream);
     if (lane->leftover)
         gpu->cuda.cuMemFree_v2(lane->leftover);
-    if (lane->barrier_word)
-        gpu->cuda.cuMemFree_v2(lane->barrier_word);
+    if (lane->scratch)
+        gpu->cuda.cuMemFree_v2(lane->scratch);
 }
 
 /* A communicator that the parent split off, and that this lane never came to use. */

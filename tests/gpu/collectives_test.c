@@ -111,12 +111,13 @@ GPU_TEST_ONCE(coalesced_collectives_are_one_launch, 2) {
         {MUSTER_BROADCAST, NULL, shared, 1, MUSTER_I32, MUSTER_SUM, 1},
         {MUSTER_ALL_TO_ALL, swapped, swapped, 1, MUSTER_I32, MUSTER_SUM, 0},
     };
+    int before = controls ? controls->kernels : 0;
     CHECK_OK(muster_coalesce(group, list, MU_LENGTH(list), NULL));
     CHECK_EQ(gpu_read_number(sum), 3);
     CHECK_EQ(gpu_read_number(shared), 11);
     CHECK_EQ(gpu_read_number(swapped), 20 + 10 * rank);
     CHECK_EQ(gpu_read_number(swapped + 1), 21 + 10 * rank);
-    CHECK(!controls || controls->kernels == 1);
+    CHECK(!controls || controls->kernels == before + 1);
     CHECK_OK(muster_group_close(group));
 }
 

@@ -203,8 +203,7 @@ GPU_TEST(a_pending_receive_holds_up_nothing_else, 3) {
     CHECK_OK(muster_group_close(group));
 }
 
-/* The second sum would wait at the head of the queue, ahead of the copies that make the lane. */
-GPU_TEST_WITH(gpu_run_in_one_queue, later_calls_do_not_shut_out_a_first_contact, 2) {
+static void add_up_during_a_first_contact(int rank) {
     muster_group *group = gpu_open();
     int32_t *late = gpu_number(7 - rank);
     int32_t *sum = gpu_number(1);
@@ -217,6 +216,31 @@ GPU_TEST_WITH(gpu_run_in_one_queue, later_calls_do_not_shut_out_a_first_contact,
     CHECK_OK(gpu_finish(work));
     CHECK_EQ(gpu_read_number(late), 7);
     CHECK_EQ(gpu_read_number(sum), 8);
+    CHECK_OK(muster_group_close(group));
+}
+
+/* The second sum would wait at the head of the queue, ahead of the copies that make the lane. */
+GPU_TEST_WITH(gpu_run_in_one_queue, later_calls_do_not_shut_out_a_first_contact, 2) {
+    add_up_during_a_first_contact(rank);
+}
+
+/* A transfer's kernel needs more stack than a sum's, and growing the stacks waits for the sum. */
+GPU_TEST_ONCE(a_first_transfer_starts_beside_a_waiting_collective, 2) {
+    add_up_during_a_first_contact(rank);
+}
+
+GPU_TEST_ONCE(a_first_collective_starts_beside_a_waiting_transfer, 2) {
+    muster_group *group = gpu_open();
+    int32_t *late = gpu_number(rank);
+    int32_t *shared = gpu_number(7 + rank);
+    muster_work *pending = rank == 0 ? post(group, false, late, sizeof *late) : NULL;
+    if (rank == 0)
+        CHECK_OK(muster_work_wait_stream(pending, gpu_stream()));
+    CHECK_OK(muster_broadcast(group, shared, 1, MUSTER_I32, 0, NULL));
+    CHECK_EQ(gpu_read_number(shared), 7);
+    job_sync();
+    CHECK_OK(gpu_finish(rank == 0 ? pending : post(group, true, late, sizeof *late)));
+    CHECK_EQ(gpu_read_number(late), 1);
     CHECK_OK(muster_group_close(group));
 }
 

@@ -32,9 +32,10 @@ void stand_in_count_streams(int change);
  * one after another. `release` is called once no run or graph needs `arg`. */
 int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
                     void (*release)(void *), void *arg);
-/* Waits for a copy on a stream of NCCL's own, as making a communicator or a connection does. With
- * one queue it also waits for the default stream, as CUDA may when memory is allocated. */
+/* Waits for a copy on a stream of NCCL's own, as making a communicator or a connection does. */
 void stand_in_use_queue(void);
+/* Before a launch. If the threads' stacks must grow, that waits for all streams. */
+void stand_in_need_stack(size_t bytes);
 /* Waits for all that is on any stream, as freeing device memory does. */
 void stand_in_drain(void);
 

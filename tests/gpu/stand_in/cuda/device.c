@@ -233,8 +233,6 @@ void device_await(const mu_stream *stream, bool blocking_only) {
 
 void stand_in_use_queue(void) {
     device_lock();
-    if (one_queue)
-        device_await(NULL, true);
     mu_stream *stream = device_add_stream(false);
     device_queue(stream,
                  (command){.kind = SIGNAL, .point = marker_hold(stand_in_alloc(sizeof(marker)))});

@@ -132,6 +132,31 @@ int cuCtxSynchronize(void) {
     return device_unlock(MU_CUDA_SUCCESS);
 }
 
+static size_t stack_limit = 1024;
+
+int cuCtxGetLimit(size_t *value, int limit) {
+    BEGIN_CALL();
+    *value = stack_limit;
+    return device_unlock(limit == MU_CUDA_LIMIT_STACK_SIZE ? 0 : MU_CUDA_INVALID_VALUE);
+}
+
+int cuCtxSetLimit(int limit, size_t value) {
+    if (limit != MU_CUDA_LIMIT_STACK_SIZE)
+        return MU_CUDA_INVALID_VALUE;
+    BEGIN_CALL();
+    device_await(NULL, false);
+    stack_limit = value;
+    return device_unlock(MU_CUDA_SUCCESS);
+}
+
+void stand_in_need_stack(size_t bytes) {
+    device_lock();
+    if (bytes > stack_limit)
+        device_await(NULL, false);
+    stack_limit = MU_MAX(stack_limit, bytes);
+    device_unlock(0);
+}
+
 mu_context *stand_in_context(void) {
     return stack[depth];
 }

@@ -159,12 +159,18 @@ static void release(void *arg) {
     free(p);
 }
 
+/* A transfer's kernel needs more than most collectives', and on some GPUs less than one. */
+static size_t stack_bytes(const request *first) {
+    return first->kind == BROADCAST ? 2000 : first->kind <= RECV ? 1976 : 1736;
+}
+
 int launch_requests(mu_nccl_comm *comm) {
     int count = comm->request_count;
     if (count == 0)
         return MU_NCCL_SUCCESS;
     if (stand_in_fails("a kernel launch"))
         return CUDA_FAILED;
+    stand_in_need_stack(stack_bytes(comm->requests));
     plan *p = stand_in_alloc(sizeof *p);
     *p = (plan){.comm = comm,
                 .request_count = count,
