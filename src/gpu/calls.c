@@ -190,10 +190,18 @@ typedef struct submission {
     const mu_launch *launch;
     mu_op *op;
     char *staging;
+    const mu_op *alone; /* the one entry to issue; NULL: all that need not go alone */
 } submission;
 
 static mu_op *next_in_launch(const mu_op *op, const mu_op *entry) {
     return op->first_child ? entry->next_sibling : entry->device.follower;
+}
+
+/* Before 2.22, a kernel can touch an illegal address if its group has both transfers and
+ * collectives, or several transfers to oneself among others (NCCL issue 1021). */
+static bool goes_alone(const submission *s, const mu_op *entry) {
+    return s->launch->comm->nccl->quirks.fragile_groups && entry != s->op &&
+           is_made_of_transfers(entry->signature.kind);
 }
 
 static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
@@ -208,20 +216,32 @@ static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
                   .op = entry,
                   .in = bytes ? s->staging + staged : entry->in,
                   .element = mu_op_element_size(entry)};
-        MU_TRY(issue_one(&c));
+        if (s->alone ? entry == s->alone : !goes_alone(s, entry))
+            MU_TRY(issue_one(&c));
         staged += bytes;
     }
     return MUSTER_OK;
 }
 
-static muster_status stage_and_submit(const submission *s) {
+/* Collectives go first, as they do within one of NCCL's kernels. */
+static muster_status submit(submission *s) {
+    MU_TRY(mu_comm_submit(s->launch->comm, issue_all, s));
+    MU_EACH_ENTRY(entry, s->op) {
+        s->alone = entry;
+        if (goes_alone(s, entry))
+            MU_TRY(mu_comm_submit(s->launch->comm, issue_all, s));
+    }
+    return MUSTER_OK;
+}
+
+static muster_status stage_and_submit(submission *s) {
     char *to = s->staging;
     MU_EACH_ENTRY(entry, s->op) {
         MU_TRY(
             mu_cuda_copy(s->launch->cuda, to, entry->in, staged_bytes(entry), s->launch->stream));
         to += staged_bytes(entry);
     }
-    return mu_comm_submit(s->launch->comm, issue_all, s);
+    return submit(s);
 }
 
 /* In a group of one, every collective's output is its input. */
@@ -240,7 +260,7 @@ muster_status mu_calls_launch(const mu_launch *launch, mu_op *op) {
     MU_EACH_ENTRY(entry, op)
         bytes += staged_bytes(entry);
     if (bytes == 0)
-        return mu_comm_submit(launch->comm, issue_all, &s);
+        return submit(&s);
     MU_TRY(MU_CUDA(launch->cuda, cuMemAllocAsync, (void **)&s.staging, bytes, launch->stream));
     muster_status status = stage_and_submit(&s);
     if (status != MUSTER_OK && launch->leftover) {

@@ -40,7 +40,7 @@ static muster_status settle(const mu_nccl *nccl, mu_nccl_comm *handle, const cha
  * then it may still write to state that a call on another one needs. */
 static muster_status join_job(const mu_nccl *nccl, mu_nccl_comm *handle) {
     int size = 0;
-    if (!nccl->quirks->thread_local_jobs)
+    if (!nccl->quirks.thread_local_jobs)
         return MUSTER_OK;
     return MU_NCCL(nccl, ncclCommCount, handle, &size);
 }
@@ -118,8 +118,8 @@ muster_status mu_comm_check(mu_comm *comm) {
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
     const mu_nccl *nccl = comm->nccl;
     mu_nccl_comm *working = comm->working;
-    bool revokes = nccl->blocking && nccl->quirks->revoke;
-    if (!working || !nccl->quirks->grouped_abort || nccl->ncclGroupStart() != MU_NCCL_SUCCESS)
+    bool revokes = nccl->blocking && nccl->quirks.revoke;
+    if (!working || !nccl->quirks.grouped_abort || nccl->ncclGroupStart() != MU_NCCL_SUCCESS)
         return;
     /* In a group, either call only raises flags. Even a revoke would go on to stop NCCL's threads
      * and run its callbacks, under the thread that is inside. */
@@ -158,7 +158,7 @@ void mu_comm_abort(mu_comm *comm) {
         return;
     /* In a group the two are freed side by side, and freeing takes half a second. */
     bool two = comm->working && comm->working != comm->root;
-    bool grouped = two && nccl->quirks->grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS;
+    bool grouped = two && nccl->quirks.grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS;
     if (two)
         nccl->ncclCommAbort(comm->working);
     if (comm->root)

@@ -46,7 +46,7 @@ static muster_status refuse_other_nccl(const profile *profiles, int rank, int pe
 
 static bool nccl_can_share(const mu_gpu *gpu) {
     const char *sharing = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
-    return gpu->nccl.quirks->shares && (!sharing || !strcmp(sharing, "1"));
+    return gpu->nccl.quirks.shares && (!sharing || !strcmp(sharing, "1"));
 }
 
 static muster_status refuse_sharing(const mu_gpu *gpu, int first, int second) {
@@ -125,7 +125,7 @@ static muster_status gather_ids(mu_gpu *gpu, int *roots) {
 }
 
 static muster_status share_ids(mu_gpu *gpu) {
-    bool scalable = gpu->nccl.quirks->scalable_init;
+    bool scalable = gpu->nccl.quirks.scalable_init;
     gpu->id_count = scalable ? (gpu->ledger->size - 1) / mu_ranks_per_root + 1 : 1;
     gpu->ids = calloc(gpu->id_count, sizeof *gpu->ids);
     int *roots = calloc(gpu->id_count, sizeof *roots);

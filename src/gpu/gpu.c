@@ -87,7 +87,7 @@ static muster_status load_nccl(mu_gpu *gpu) {
     if (gpu->has_nccl)
         return MUSTER_OK;
     MU_TRY(mu_nccl_load(&gpu->nccl, &gpu->ledger->settings));
-    if (gpu->nccl.quirks->fragile_connect)
+    if (gpu->nccl.quirks.fragile_connect)
         MU_TRY(mu_nccl_connect_eagerly());
     gpu->has_nccl = true;
     char storage[128];

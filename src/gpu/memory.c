@@ -28,7 +28,7 @@ static muster_status add(mu_lane *lane, void *data, size_t bytes) {
         return mu_out_of_memory();
     entry->data = data;
     mu_list_append(&gpu->registrations, &entry->link);
-    if (!mu_lane_uses_nccl(lane) || !gpu->nccl.quirks->registers)
+    if (!mu_lane_uses_nccl(lane) || !gpu->nccl.quirks.registers)
         return MUSTER_OK;
     return MU_NCCL(&gpu->nccl, ncclCommRegister, lane->comm.working, data, bytes, &entry->handle);
 }

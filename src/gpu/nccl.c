@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define OLDEST_VERSION MU_NCCL_VERSION(2, 18, 0)
 #define DEFAULT_MAX_CTAS 32
 #define REQUIRED(name, parameters) {#name, offsetof(mu_nccl, name), false},
 #define OPTIONAL(name, parameters) {#name, offsetof(mu_nccl, name), true},
@@ -17,20 +18,6 @@ static const mu_symbol symbols[] = {
     MU_NCCL_NEWER_CALLS(OPTIONAL)
     REQUIRED(ncclGetErrorString, ())
     REQUIRED(ncclGetLastError, ())
-};
-
-static const mu_quirks versions[] = {
-    /*                          thread thread- fragile regis-  grouped scalable
-     *                          per    local   connect ters    abort   init    fp8     revoke  shares
-     * since                    call   jobs */
-    {MU_NCCL_VERSION(2, 18, 0), false, true,   false,  false,  false,  false,  false,  false,  false},
-    {MU_NCCL_VERSION(2, 19, 0), false, true,   false,  true,   false,  false,  false,  false,  false},
-    {MU_NCCL_VERSION(2, 22, 0), false, true,   true,   true,   true,   false,  false,  false,  false},
-    {MU_NCCL_VERSION(2, 23, 0), true,  true,   false,  true,   true,   true,   false,  false,  false},
-    {MU_NCCL_VERSION(2, 24, 0), true,  true,   false,  true,   true,   true,   true,   false,  false},
-    {MU_NCCL_VERSION(2, 27, 0), true,  false,  false,  true,   true,   true,   true,   false,  false},
-    {MU_NCCL_VERSION(2, 28, 7), true,  false,  false,  true,   true,   true,   true,   true,   false},
-    {MU_NCCL_VERSION(2, 30, 3), true,  false,  false,  true,   true,   true,   true,   true,   true},
 };
 /* clang-format on */
 
@@ -57,18 +44,32 @@ void mu_text_add_nccl_version(mu_text *text, int version) {
     mu_text_add(text, "NCCL %d.%d.%d", version / 10000, version / 100 % 100, version % 100);
 }
 
+static mu_quirks quirks_of(int version) {
+#define SINCE(minor, patch) (version >= MU_NCCL_VERSION(2, minor, patch))
+    return (mu_quirks){.thread_per_call = SINCE(23, 0),
+                       .thread_local_jobs = !SINCE(27, 0),
+                       .fragile_groups = !SINCE(22, 0),
+                       .fragile_connect = SINCE(22, 0) && !SINCE(23, 0),
+                       .registers = SINCE(19, 0),
+                       .grouped_abort = SINCE(22, 0),
+                       .scalable_init = SINCE(23, 0),
+                       .fp8 = SINCE(24, 0),
+                       .revoke = SINCE(28, 7),
+                       .shares = SINCE(30, 3)};
+#undef SINCE
+}
+
 static bool has_what_its_version_promises(const mu_nccl *nccl) {
-    const mu_quirks *quirks = nccl->quirks;
-    return quirks && (!quirks->registers || (nccl->ncclCommRegister && nccl->ncclCommDeregister)) &&
+    const mu_quirks *quirks = &nccl->quirks;
+    return (!quirks->registers || (nccl->ncclCommRegister && nccl->ncclCommDeregister)) &&
            (!quirks->scalable_init || nccl->ncclCommInitRankScalable) &&
            (!quirks->revoke || nccl->ncclCommRevoke);
 }
 
 static muster_status look_up_version(mu_nccl *nccl) {
     MU_TRY(MU_NCCL(nccl, ncclGetVersion, &nccl->version));
-    for (size_t row = 0; row < MU_LENGTH(versions) && versions[row].since <= nccl->version; row++)
-        nccl->quirks = &versions[row];
-    if (has_what_its_version_promises(nccl))
+    nccl->quirks = quirks_of(nccl->version);
+    if (nccl->version >= OLDEST_VERSION && has_what_its_version_promises(nccl))
         return MUSTER_OK;
     char storage[32];
     mu_text name = MU_TEXT(storage);
@@ -84,7 +85,7 @@ muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings) {
     MU_TRY(mu_library_open(&library, *settings->nccl_library ? named : usual, nccl));
     MU_TRY(look_up_version(nccl));
     if (settings->nccl_mode == MU_NCCL_AUTO)
-        nccl->blocking = nccl->quirks->thread_per_call && nccl->quirks->revoke;
+        nccl->blocking = nccl->quirks.thread_per_call && nccl->quirks.revoke;
     else
         nccl->blocking = settings->nccl_mode == MU_NCCL_BLOCKING;
     return MUSTER_OK;
@@ -98,7 +99,7 @@ void mu_nccl_describe(const mu_nccl *nccl, mu_text *text) {
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
     mu_nccl_config config = {.size = sizeof config,
                              .magic = MU_NCCL_CONFIG_MAGIC,
-                             .version = MU_NCCL_VERSION(2, 18, 0),
+                             .version = OLDEST_VERSION,
                              .blocking = blocking,
                              .cga_cluster_size = INT_MIN,
                              .min_ctas = INT_MIN,

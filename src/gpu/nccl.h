@@ -90,11 +90,11 @@ enum {
                                  mu_nccl_id *ids, mu_nccl_config *config))               \
     X(ncclCommRevoke, (mu_nccl_comm * comm, int flags))
 
-/* What holds from version `since` up to the next row's. */
+/* What differs between versions. */
 typedef struct mu_quirks {
-    int since;
     bool thread_per_call;   /* a non-blocking communicator starts a thread for every submission */
     bool thread_local_jobs; /* that thread works on the state of the one that made the call */
+    bool fragile_groups;    /* see goes_alone in calls.c */
     bool fragile_connect;   /* the process crashes if a collective fails while it connects */
     bool registers;
     bool grouped_abort; /* in a group, Abort raises its flag at once and frees only at the end */
@@ -113,7 +113,7 @@ typedef struct mu_nccl {
     const char *(*ncclGetErrorString)(int result);
     const char *(*ncclGetLastError)(mu_nccl_comm *comm);
     int version;
-    const mu_quirks *quirks;
+    mu_quirks quirks;
     bool blocking; /* operations run on a blocking child of each communicator */
 } mu_nccl;
 
@@ -143,7 +143,7 @@ void mu_nccl_describe(const mu_nccl *nccl, mu_text *text);
 /* A job that a failure leaves pending would outlive the state of a thread that muster does not own,
  * so only a lane's own thread may start one. */
 static inline bool mu_nccl_needs_own_thread(const mu_nccl *nccl) {
-    return !nccl->blocking && nccl->quirks->thread_per_call && nccl->quirks->thread_local_jobs;
+    return !nccl->blocking && nccl->quirks.thread_per_call && nccl->quirks.thread_local_jobs;
 }
 
 #endif

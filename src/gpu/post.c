@@ -22,7 +22,7 @@ static int direction(const mu_op *transfer) {
 
 static muster_status check_fp8(mu_gpu *gpu) {
     MU_TRY(mu_gpu_need_nccl(gpu));
-    if (gpu->nccl.quirks->fp8 && gpu->cuda.compute_major >= FP8_COMPUTE_MAJOR)
+    if (gpu->nccl.quirks.fp8 && gpu->cuda.compute_major >= FP8_COMPUTE_MAJOR)
         return MUSTER_OK;
     return mu_error(MUSTER_ERR_UNSUPPORTED,
                     "reducing fp8 takes NCCL 2.24 and a GPU of compute capability 9.0");

@@ -121,6 +121,29 @@ GPU_TEST_ONCE(coalesced_collectives_are_one_launch, 2) {
     CHECK_OK(muster_group_close(group));
 }
 
+GPU_TEST(a_list_may_mix_gathers_and_scatters_with_reductions, 4) {
+    enum { ROOT = 2, SIZE = 4 };
+    muster_group *group = gpu_open();
+    int32_t *own = gpu_copy_of((int32_t[]){10 + rank, 20 + rank}, 2 * sizeof *own);
+    int32_t *dealt = gpu_copy_of((int32_t[]){30, 31, 32, 33}, SIZE * sizeof *dealt);
+    int32_t *gathered = gpu_filled(2 * SIZE * sizeof *gathered, 1);
+    int32_t *hand = gpu_number(0);
+    int32_t *sum = gpu_number(rank);
+    muster_collective list[] = {
+        {MUSTER_GATHER, own, gathered, 1, MUSTER_I32, MUSTER_SUM, ROOT},
+        {MUSTER_ALL_REDUCE, sum, sum, 1, MUSTER_I32, MUSTER_SUM, 0},
+        {MUSTER_GATHER, own + 1, gathered + SIZE, 1, MUSTER_I32, MUSTER_SUM, ROOT},
+        {MUSTER_SCATTER, dealt, hand, 1, MUSTER_I32, MUSTER_SUM, ROOT},
+    };
+    CHECK_OK(muster_coalesce(group, list, MU_LENGTH(list), NULL));
+    CHECK_OK(muster_group_flush(group));
+    CHECK_EQ(gpu_read_number(sum), 6);
+    CHECK_EQ(gpu_read_number(hand), 30 + rank);
+    for (int at = 0; at < 2 * SIZE && rank == ROOT; at++)
+        CHECK_EQ(gpu_read_number(gathered + at), 10 * (1 + at / SIZE) + at % SIZE);
+    CHECK_OK(muster_group_close(group));
+}
+
 GPU_TEST(a_split_child_outlives_its_parent, 4) {
     muster_group *group = gpu_open();
     muster_group *child = NULL;

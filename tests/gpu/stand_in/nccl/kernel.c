@@ -164,12 +164,26 @@ static size_t stack_bytes(const request *first) {
     return first->kind == BROADCAST ? 2000 : first->kind <= RECV ? 1976 : 1736;
 }
 
+static void refuse_fragile_group(const mu_nccl_comm *comm) {
+    int transfers = 0;
+    int sends_to_self = 0;
+    for (const request *call = comm->requests; call < comm->requests + comm->request_count;
+         call++) {
+        transfers += call->kind <= RECV;
+        sends_to_self += call->kind == SEND && call->peer == comm->rank;
+    }
+    if (sends_to_self > 1 || (transfers > 0 && transfers < comm->request_count))
+        stand_in_die("in this version, such a group's kernel may touch an illegal address");
+}
+
 int launch_requests(mu_nccl_comm *comm) {
     int count = comm->request_count;
     if (count == 0)
         return MU_NCCL_SUCCESS;
     if (stand_in_fails("a kernel launch"))
         return CUDA_FAILED;
+    if (!version_from(22))
+        refuse_fragile_group(comm);
     stand_in_need_stack(stack_bytes(comm->requests));
     plan *p = stand_in_alloc(sizeof *p);
     *p = (plan){.comm = comm,
