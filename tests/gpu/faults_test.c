@@ -66,6 +66,20 @@ GPU_TEST(a_rank_that_never_calls_is_named_at_the_deadline, 2) {
     CU(cuStreamSynchronize, NULL);
 }
 
+/* The launch fails while it connects, and NCCL may still hold the copy that it was to send from. */
+GPU_TEST(an_all_to_all_in_place_that_nobody_joins_ends_cleanly, 2) {
+    muster_group *group = gpu_open();
+    void *data = gpu_filled(2 * MU_KIB, 1);
+    job_sync();
+    if (rank == 0) {
+        muster_all_to_all(group, data, data, MU_KIB, MUSTER_U8, MUSTER_CALL(.timeout_ms = 300));
+        CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_TIMEOUT, "rank 1", "all_to_all");
+    }
+    job_sync();
+    muster_group_close(group);
+    CHECK_EQ(driver.cuCtxSynchronize(), MU_CUDA_SUCCESS);
+}
+
 static void abort_two_groups(int rank, int first) {
     muster_group *groups[2] = {gpu_open(), NULL};
     muster_work *works[2] = {NULL, NULL};
