@@ -16,8 +16,8 @@
 
 #define MU_ROUTE_COUNT 1024
 /* On one lane. It is well below the length of CUDA's launch queue, which blocks a caller when it is
- * full; and after an abort each queued kernel takes some milliseconds to give up. */
-#define MU_MOST_IN_FLIGHT 128
+ * full; and after an abort each queued kernel takes a while to give up. Tests lower it. */
+extern int mu_most_in_flight;
 /* How often NCCL is asked about running work, and graph replays are looked at. */
 #define MU_WATCH_NS (10 * MU_MS)
 

@@ -9,6 +9,8 @@
 /* No bell rings when another lane's turn is settled. */
 #define HELD_BACK_NAP_NS MU_MS
 
+int mu_most_in_flight = 128;
+
 void mu_lane_sleep(mu_lane *lane, int64_t deadline) {
     uint32_t ticket = mu_bell_arm(&lane->bell);
     mu_ledger_unlock(lane->gpu->ledger);
@@ -22,7 +24,7 @@ static bool is_overtaking(const mu_lane *lane) {
 }
 
 bool mu_lane_has_room(const mu_lane *lane) {
-    return lane->flying_count < MU_MOST_IN_FLIGHT && !is_overtaking(lane);
+    return lane->flying_count < mu_most_in_flight && !is_overtaking(lane);
 }
 
 void mu_lane_leave(mu_lane *lane) {

@@ -48,7 +48,7 @@ static mu_quirks quirks_of(int version) {
 #define SINCE(minor, patch) (version >= MU_NCCL_VERSION(2, minor, patch))
     return (mu_quirks){.thread_per_call = SINCE(23, 0),
                        .thread_local_jobs = !SINCE(27, 0),
-                       .fragile_groups = !SINCE(22, 0),
+                       .fragile_groups = !SINCE(28, 0),
                        .fragile_connect = SINCE(22, 0) && !SINCE(23, 0),
                        .registers = SINCE(19, 0),
                        .grouped_abort = SINCE(22, 0),

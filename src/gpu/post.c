@@ -133,7 +133,7 @@ static void join_launch(mu_task *task) {
     mu_list *queue = &task->lane->queue;
     mu_task *last = mu_list_empty(queue) ? NULL : MU_CONTAINER(queue->previous, mu_task, link);
     if (last && last->use.turn.number == task->use.turn.number &&
-        last->use.place_in_launch + 1 < MU_MOST_IN_FLIGHT) {
+        last->use.place_in_launch + 1 < mu_most_in_flight) {
         last->op->device.follower = task->op;
         task->use.place_in_launch = last->use.place_in_launch + 1;
     }
@@ -172,7 +172,7 @@ static bool may_submit_here(const mu_task *task) {
 static bool claim_lane(mu_task *task) {
     mu_gpu *gpu = task->lane->gpu;
     mu_ledger_lock(gpu->ledger);
-    if (task->lane->flying_count >= MU_MOST_IN_FLIGHT) {
+    if (task->lane->flying_count >= mu_most_in_flight) {
         /* Most of them may be over, with nobody having looked. */
         mu_ledger_unlock(gpu->ledger);
         mu_gpu_poll(gpu);

@@ -1,6 +1,8 @@
 /* Dead peers, aborts, deadlines and closing, with kernels on the GPU. */
 #include "harness.h"
 
+#include "gpu/backend.h"
+
 #include <pthread.h>
 #include <signal.h>
 
@@ -119,6 +121,9 @@ static void *abort_soon(void *group) {
 
 /* The lane fills, and the caller waits for room. */
 GPU_TEST(an_abort_releases_a_caller_that_keeps_launching, 2) {
+    /* Older versions of NCCL take long to give up each kernel. */
+    if (gpu_is_real())
+        mu_most_in_flight = 8;
     muster_group *group = gpu_open();
     int32_t *number = gpu_number(1);
     gpu_check_sum(group);

@@ -192,6 +192,9 @@ GPU_TEST(a_pending_receive_holds_up_nothing_else, 3) {
         CHECK_OK(rank == 1 ? muster_recv(group, number, 1, MUSTER_I32, 0, NULL)
                            : muster_send(group, number, 1, MUSTER_I32, 0, NULL));
     }
+    /* A copy that waited behind the receive could hold up the lane that rank 0 needs here. */
+    if (rank == 1)
+        CHECK_OK(muster_group_flush(group));
     CHECK_EQ(gpu_read_number(number), rank == 1 ? 0 : 2);
     gpu_check_sum(group);
     if (rank == 0)
@@ -229,14 +232,16 @@ GPU_TEST_ONCE(a_first_transfer_starts_beside_a_waiting_collective, 2) {
     add_up_during_a_first_contact(rank);
 }
 
-GPU_TEST_ONCE(a_first_collective_starts_beside_a_waiting_transfer, 2) {
+GPU_TEST_WITH(gpu_run_in_one_queue, a_first_collective_starts_beside_a_waiting_transfer, 2) {
     muster_group *group = gpu_open();
     int32_t *late = gpu_number(rank);
     int32_t *shared = gpu_number(7 + rank);
+    muster_work *work = NULL;
     muster_work *pending = rank == 0 ? post(group, false, late, sizeof *late) : NULL;
     if (rank == 0)
         CHECK_OK(muster_work_wait_stream(pending, gpu_stream()));
-    CHECK_OK(muster_broadcast(group, shared, 1, MUSTER_I32, 0, NULL));
+    CHECK_OK(muster_broadcast(group, shared, 1, MUSTER_I32, 0, MUSTER_CALL(.work = &work)));
+    CHECK_OK(gpu_finish(work));
     CHECK_EQ(gpu_read_number(shared), 7);
     job_sync();
     CHECK_OK(gpu_finish(rank == 0 ? pending : post(group, true, late, sizeof *late)));

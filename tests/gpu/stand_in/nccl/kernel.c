@@ -182,7 +182,7 @@ int launch_requests(mu_nccl_comm *comm) {
         return MU_NCCL_SUCCESS;
     if (stand_in_fails("a kernel launch"))
         return CUDA_FAILED;
-    if (!version_from(22))
+    if (!version_from(28))
         refuse_fragile_group(comm);
     stand_in_need_stack(stack_bytes(comm->requests));
     plan *p = stand_in_alloc(sizeof *p);
