@@ -83,7 +83,8 @@ struct mu_lane {
     _Atomic uint64_t matches; /* of transfers, for ipc/ */
 
     mu_comm comm;
-    int other_end; /* as in mu_launch */
+    int other_end; /* these two are as in mu_launch */
+    mu_averaging averaging;
     mu_stream *stream;
     float *scratch; /* two, on the device */
     void *leftover; /* of the launch that broke the lane */
@@ -180,6 +181,7 @@ static inline mu_launch mu_lane_launch(mu_lane *lane, mu_stream *stream) {
                        .comm = &lane->comm,
                        .stream = stream,
                        .other_end = lane->other_end,
+                       .averaging = lane->averaging,
                        .barrier_word = lane->scratch};
 }
 

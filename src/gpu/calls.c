@@ -42,17 +42,13 @@ bool mu_calls_need_fp8(const mu_signature *signature) {
            (signature->dtype == MUSTER_F8E4M3 || signature->dtype == MUSTER_F8E5M2);
 }
 
-static bool is_made_of_transfers(mu_kind kind) {
-    return kind == MU_GATHER || kind == MU_SCATTER || kind == MU_ALL_TO_ALL;
-}
-
 /* NCCL picks an algorithm by size, and connects it on first use. Transfers need a connection to
  * each peer with a block, whatever its size. */
 static uint64_t add_route(uint64_t hash, const mu_op *op) {
     mu_signature signature = op->signature;
     if (mu_kind_is_transfer(signature.kind))
         hash = mu_hash_word(hash, op->peer);
-    if (is_made_of_transfers(signature.kind)) {
+    if (mu_is_made_of_transfers(signature.kind)) {
         signature.count = signature.count > 0;
         signature.digest = 0;
         for (int rank = 0; (signature.flags & MU_UNEVEN) && rank < op->ledger->size; rank++)
@@ -147,6 +143,20 @@ static muster_status issue_for_each_rank(const call *c) {
     return MUSTER_OK;
 }
 
+static muster_status reduce_scatter(const call *c) {
+    const mu_signature *signature = &c->op->signature;
+    mu_averaging averaging =
+        signature->op == MUSTER_AVG ? c->launch->averaging : MU_AVERAGE_PLAINLY;
+    if (averaging == MU_AVERAGE_BY_REDUCES)
+        return issue_for_each_rank(c);
+    if (averaging == MU_AVERAGE_WITHOUT_PAT)
+        return MU_NCCL(c->nccl, ncclReduceScatterConfig, c->in, c->op->out, signature->count,
+                       nccl_types[signature->dtype], MU_NCCL_AVG, c->comm, c->stream,
+                       &mu_nccl_without_pat);
+    return MU_NCCL(c->nccl, ncclReduceScatter, c->in, c->op->out, signature->count,
+                   nccl_types[signature->dtype], nccl_op(signature), c->comm, c->stream);
+}
+
 static muster_status issue_one(const call *c) {
     void *barrier_word = c->launch->barrier_word;
     int peer = c->launch->other_end == MU_NO_PAIR ? c->op->peer : c->launch->other_end;
@@ -155,7 +165,7 @@ static muster_status issue_one(const call *c) {
     if (signature->kind == MU_BARRIER)
         return MU_NCCL(c->nccl, ncclAllReduce, barrier_word, barrier_word, 1, MU_NCCL_F32,
                        MU_NCCL_SUM, c->comm, c->stream);
-    if ((signature->flags & MU_UNEVEN) || is_made_of_transfers(signature->kind))
+    if ((signature->flags & MU_UNEVEN) || mu_is_made_of_transfers(signature->kind))
         return issue_for_each_rank(c);
     if (whole.count == 0)
         return MUSTER_OK;
@@ -172,114 +182,20 @@ static muster_status issue_one(const call *c) {
         return MU_NCCL(c->nccl, ncclAllReduce, c->in, c->op->out, whole.count,
                        nccl_types[signature->dtype], nccl_op(signature), c->comm, c->stream);
     case MU_REDUCE_SCATTER:
-        return MU_NCCL(c->nccl, ncclReduceScatter, c->in, c->op->out, whole.count,
-                       nccl_types[signature->dtype], nccl_op(signature), c->comm, c->stream);
+        return reduce_scatter(c);
     default:
         return MU_NCCL(c->nccl, ncclAllGather, c->in, c->op->out, whole.count * c->element,
                        MU_NCCL_U8, c->comm, c->stream);
     }
 }
 
-/* NCCL's transfers would overwrite blocks that have yet to leave, so an all-to-all in place sends
- * from a copy. Returns its size. */
-static size_t staged_bytes(const mu_op *op) {
-    return op->signature.kind == MU_ALL_TO_ALL && op->in == op->out ? mu_op_in_bytes(op) : 0;
-}
-
-typedef struct submission {
-    const mu_launch *launch;
-    mu_op *op;
-    char *staging;
-    const mu_op *alone; /* the one entry to issue; NULL: all that need not go alone */
-} submission;
-
-static mu_op *next_in_launch(const mu_op *op, const mu_op *entry) {
-    return op->first_child ? entry->next_sibling : entry->device.follower;
-}
-
-/* Before 2.22, a kernel can touch an illegal address if its group has both transfers and
- * collectives, or several transfers to oneself among others (NCCL issue 1021). */
-static bool goes_alone(const submission *s, const mu_op *entry) {
-    return s->launch->comm->nccl->quirks.fragile_groups && entry != s->op &&
-           is_made_of_transfers(entry->signature.kind);
-}
-
-static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
-    const submission *s = arg;
-    size_t staged = 0;
-    for (mu_op *entry = mu_first_entry(s->op); entry; entry = next_in_launch(s->op, entry)) {
-        size_t bytes = staged_bytes(entry);
-        call c = {.launch = s->launch,
-                  .nccl = s->launch->comm->nccl,
-                  .comm = comm,
-                  .stream = s->launch->stream,
-                  .op = entry,
-                  .in = bytes ? s->staging + staged : entry->in,
-                  .element = mu_op_element_size(entry)};
-        if (s->alone ? entry == s->alone : !goes_alone(s, entry))
-            MU_TRY(issue_one(&c));
-        staged += bytes;
-    }
-    return MUSTER_OK;
-}
-
-/* Collectives go first, as they do within one of NCCL's kernels. */
-static muster_status submit(submission *s) {
-    MU_TRY(mu_comm_submit(s->launch->comm, issue_all, s));
-    MU_EACH_ENTRY(entry, s->op) {
-        s->alone = entry;
-        if (goes_alone(s, entry))
-            MU_TRY(mu_comm_submit(s->launch->comm, issue_all, s));
-    }
-    return MUSTER_OK;
-}
-
-static muster_status stage_and_submit(submission *s) {
-    char *to = s->staging;
-    MU_EACH_ENTRY(entry, s->op) {
-        MU_TRY(
-            mu_cuda_copy(s->launch->cuda, to, entry->in, staged_bytes(entry), s->launch->stream));
-        to += staged_bytes(entry);
-    }
-    return submit(s);
-}
-
-/* In a group of one, every collective's output is its input. */
-static muster_status copy_locally(const mu_launch *launch, mu_op *op) {
-    MU_EACH_ENTRY(entry, op)
-        MU_TRY(mu_cuda_copy(launch->cuda, entry->out, entry->in, mu_op_out_bytes(entry),
-                            launch->stream));
-    return MUSTER_OK;
-}
-
-muster_status mu_calls_launch(const mu_launch *launch, mu_op *op) {
-    if (op->ledger->size == 1)
-        return copy_locally(launch, op);
-    submission s = {.launch = launch, .op = op};
-    size_t bytes = 0;
-    MU_EACH_ENTRY(entry, op)
-        bytes += staged_bytes(entry);
-    if (bytes == 0)
-        return submit(&s);
-    MU_TRY(MU_CUDA(launch->cuda, cuMemAllocAsync, (void **)&s.staging, bytes, launch->stream));
-    muster_status status = stage_and_submit(&s);
-    if (status != MUSTER_OK && launch->leftover) {
-        *launch->leftover = s.staging;
-        return status;
-    }
-    int freed = launch->cuda->cuMemFreeAsync(s.staging, launch->stream);
-    MU_TRY(status);
-    return mu_cuda_check(launch->cuda, "cuMemFreeAsync", freed);
-}
-
-static muster_status issue_empty_transfer(const void *arg, mu_nccl_comm *comm) {
-    const mu_launch *launch = arg;
-    const mu_nccl *nccl = launch->comm->nccl;
-    if (launch->other_end == MU_RECEIVER)
-        return MU_NCCL(nccl, ncclSend, NULL, 0, MU_NCCL_U8, MU_RECEIVER, comm, launch->stream);
-    return MU_NCCL(nccl, ncclRecv, NULL, 0, MU_NCCL_U8, MU_SENDER, comm, launch->stream);
-}
-
-muster_status mu_calls_handshake(const mu_launch *launch) {
-    return mu_comm_submit(launch->comm, issue_empty_transfer, launch);
+muster_status mu_calls_issue(const mu_launch *launch, mu_nccl_comm *comm, const mu_op *op,
+                             const char *in) {
+    return issue_one(&(call){.launch = launch,
+                             .nccl = launch->comm->nccl,
+                             .comm = comm,
+                             .stream = launch->stream,
+                             .op = op,
+                             .in = in,
+                             .element = mu_op_element_size(op)});
 }

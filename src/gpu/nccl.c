@@ -1,10 +1,12 @@
 #include "gpu/nccl.h"
 
 #include "base/lock.h"
+#include "base/log.h"
 #include "gpu/library.h"
 
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define OLDEST_VERSION MU_NCCL_VERSION(2, 18, 0)
@@ -55,7 +57,8 @@ static mu_quirks quirks_of(int version) {
                        .scalable_init = SINCE(23, 0),
                        .fp8 = SINCE(24, 0),
                        .revoke = SINCE(28, 7),
-                       .shares = SINCE(30, 3)};
+                       .shares = SINCE(30, 3),
+                       .unscaled_pat = SINCE(31, 0)};
 #undef SINCE
 }
 
@@ -63,7 +66,8 @@ static bool has_what_its_version_promises(const mu_nccl *nccl) {
     const mu_quirks *quirks = &nccl->quirks;
     return (!quirks->registers || (nccl->ncclCommRegister && nccl->ncclCommDeregister)) &&
            (!quirks->scalable_init || nccl->ncclCommInitRankScalable) &&
-           (!quirks->revoke || nccl->ncclCommRevoke);
+           (!quirks->revoke || nccl->ncclCommRevoke) &&
+           (!quirks->unscaled_pat || nccl->ncclReduceScatterConfig);
 }
 
 static muster_status look_up_version(mu_nccl *nccl) {
@@ -112,6 +116,34 @@ mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
         config.max_ctas = max_ctas > 0 ? max_ctas : MU_MAX(min_ctas, DEFAULT_MAX_CTAS);
     }
     return config;
+}
+
+const mu_nccl_call_config mu_nccl_without_pat = {.size = sizeof mu_nccl_without_pat,
+                                                 .magic = MU_NCCL_CONFIG_MAGIC,
+                                                 .version = MU_NCCL_VERSION(2, 31, 0),
+                                                 .min_ctas = INT_MIN,
+                                                 .max_ctas = INT_MIN,
+                                                 .nvls_ctas = INT_MIN,
+                                                 .cga_cluster_size = INT_MIN,
+                                                 .algorithms = "^PAT",
+                                                 .insists_on_algorithms = true,
+                                                 .cta_policy = INT_MIN};
+
+mu_averaging mu_nccl_choose_averaging(const mu_nccl *nccl) {
+    static const char *const overriding[] = {"NCCL_ALGO", "NCCL_PROTO", "NCCL_SYM_KERNEL"};
+    const char *pat = getenv("NCCL_PAT_ENABLE");
+    if (!nccl->quirks.unscaled_pat || (pat && !strcmp(pat, "0")))
+        return MU_AVERAGE_PLAINLY;
+    for (size_t i = 0; i < MU_LENGTH(overriding); i++) {
+        if (getenv(overriding[i])) {
+            mu_log(MUSTER_LOG_INFO,
+                   "as %s is set, a reduce_scatter's average is made of one reduce for each rank; "
+                   "NCCL_PAT_ENABLE=0 avoids that",
+                   overriding[i]);
+            return MU_AVERAGE_BY_REDUCES;
+        }
+    }
+    return MU_AVERAGE_WITHOUT_PAT;
 }
 
 /* setenv may free the array that another thread is reading, so this swaps in a longer copy. */

@@ -25,6 +25,22 @@ typedef struct mu_nccl_config {
     int traffic_class; /* padding in 2.18, so it is copied: it must say "unset" */
 } mu_nccl_config;
 
+/* ncclCollConfig_t of 2.31. */
+typedef struct mu_nccl_call_config {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+    void *extensions;
+    int min_ctas;
+    int max_ctas;
+    int nvls_ctas;
+    int cga_cluster_size;
+    const char *algorithms;
+    int insists_on_algorithms;
+    int cta_policy;
+    uint64_t profiler_tag;
+} mu_nccl_call_config;
+
 #define MU_NCCL_VERSION(major, minor, patch) ((major)*10000 + (minor)*100 + (patch))
 #define MU_NCCL_CONFIG_MAGIC 0xcafebeefu
 #define MU_NCCL_NO_COLOR (-1)
@@ -88,20 +104,24 @@ enum {
     X(ncclCommDeregister, (mu_nccl_comm * comm, void *handle))                           \
     X(ncclCommInitRankScalable, (mu_nccl_comm * *comm, int size, int rank, int id_count, \
                                  mu_nccl_id *ids, mu_nccl_config *config))               \
+    X(ncclReduceScatterConfig,                                                           \
+      (const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,    \
+       mu_stream *stream, const mu_nccl_call_config *config))                            \
     X(ncclCommRevoke, (mu_nccl_comm * comm, int flags))
 
 /* What differs between versions. */
 typedef struct mu_quirks {
     bool thread_per_call;   /* a non-blocking communicator starts a thread for every submission */
     bool thread_local_jobs; /* that thread works on the state of the one that made the call */
-    bool fragile_groups;    /* see goes_alone in calls.c */
+    bool fragile_groups;    /* see goes_alone in submission.c */
     bool fragile_connect;   /* the process crashes if a collective fails while it connects */
     bool registers;
     bool grouped_abort; /* in a group, Abort raises its flag at once and frees only at the end */
     bool scalable_init;
     bool fp8;
     bool revoke;
-    bool shares; /* NCCL_MULTI_RANK_GPU_ENABLE lets ranks be on one GPU */
+    bool shares;       /* NCCL_MULTI_RANK_GPU_ENABLE lets ranks be on one GPU */
+    bool unscaled_pat; /* see mu_averaging */
 } mu_quirks;
 
 typedef struct mu_nccl {
@@ -134,6 +154,20 @@ muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings);
 muster_status mu_nccl_connect_eagerly(void);
 /* Turns on NCCL's mode for ranks that share a GPU, unless the environment speaks of it. */
 muster_status mu_nccl_allow_sharing(void);
+
+/* How to ask for a reduce-scatter's average. NCCL's PAT algorithm cannot scale and gives the sum,
+ * yet from 2.31 on NCCL may pick it for an average. */
+typedef enum mu_averaging {
+    MU_AVERAGE_PLAINLY,
+    MU_AVERAGE_WITHOUT_PAT,
+    MU_AVERAGE_BY_REDUCES /* one for each rank, which is slower */
+} mu_averaging;
+
+extern const mu_nccl_call_config mu_nccl_without_pat;
+
+/* Once a communicator exists, as NCCL has then added its files' settings to the environment. */
+mu_averaging mu_nccl_choose_averaging(const mu_nccl *nccl);
+
 /* A bound of 0 is NCCL's choice. */
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas);
 /* "NCCL 2.28.9". */

@@ -70,9 +70,12 @@ static muster_status connect_pair(mu_lane *lane) {
 static muster_status connect_all(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     if (gpu->ids)
-        return mu_comm_init(&lane->comm, gpu->ledger->size, gpu->ledger->rank, gpu->ids,
-                            gpu->id_count);
-    return mu_comm_adopt(&lane->comm, mu_split_take(gpu));
+        MU_TRY(mu_comm_init(&lane->comm, gpu->ledger->size, gpu->ledger->rank, gpu->ids,
+                            gpu->id_count));
+    else
+        MU_TRY(mu_comm_adopt(&lane->comm, mu_split_take(gpu)));
+    lane->averaging = mu_nccl_choose_averaging(&gpu->nccl);
+    return MUSTER_OK;
 }
 
 static muster_status connect_lane(mu_lane *lane) {

@@ -144,6 +144,44 @@ GPU_TEST(a_list_may_mix_gathers_and_scatters_with_reductions, 4) {
     CHECK_OK(muster_group_close(group));
 }
 
+/* Each of these has made NCCL 2.32 pick PAT: a list like this one, and the simple protocol. */
+static void scatter_averages(int rank) {
+    enum { COUNT = 764 };
+    muster_group *group = gpu_open();
+    int32_t values[2 * COUNT];
+    for (int at = 0; at < 2 * COUNT; at++)
+        values[at] = at + 2 * rank;
+    void *other = gpu_filled(4096, 1);
+    muster_collective list[] = {
+        {MUSTER_REDUCE_SCATTER, gpu_copy_of(values, sizeof values), NULL, COUNT, MUSTER_I32,
+         MUSTER_AVG, 0},
+        {MUSTER_ALL_REDUCE, other, other, 2238, MUSTER_U8, MUSTER_MIN, 0},
+        {MUSTER_REDUCE_SCATTER, gpu_filled(512, 1), gpu_alloc(256), 63, MUSTER_F32, MUSTER_SUM, 0}};
+    for (size_t length = 1; length <= MU_LENGTH(list); length += 2) {
+        list[0].out = gpu_filled(COUNT * sizeof *values, 1);
+        CHECK_OK(muster_coalesce(group, list, length, NULL));
+        gpu_download(values, list[0].out, COUNT * sizeof *values);
+        for (int at = 0; at < COUNT; at++)
+            CHECK_EQ(values[at], rank * COUNT + at + 1);
+    }
+    CHECK_OK(muster_group_close(group));
+}
+
+TEST(a_scattered_average_is_not_the_sum) {
+    if (!gpu_is_real())
+        gpu_set_flavour("23207", "auto");
+    gpu_run(2, scatter_averages);
+}
+
+TEST(a_scattered_average_is_right_when_the_environment_steers_nccl) {
+    if (!gpu_is_real())
+        gpu_set_flavour("23207", "auto");
+    setenv("NCCL_PROTO", "Simple", 1);
+    gpu_run(2, scatter_averages);
+    setenv("NCCL_PAT_ENABLE", "0", 1);
+    gpu_run(2, scatter_averages);
+}
+
 GPU_TEST(a_split_child_outlives_its_parent, 4) {
     muster_group *group = gpu_open();
     muster_group *child = NULL;

@@ -82,6 +82,20 @@ TEST(nccls_structs_agree) {
     CHECK_FIELD(split_share, splitShare);
     CHECK_FIELD(traffic_class, trafficClass);
 }
+
+#if NCCL_VERSION_CODE >= 23100
+#define CHECK_CALL_FIELD(ours, theirs) \
+    CHECK_EQ(offsetof(mu_nccl_call_config, ours), offsetof(ncclCollConfig_t, theirs))
+
+TEST(nccls_struct_for_one_call_agrees) {
+    CHECK_CALL_FIELD(min_ctas, minCTAs);
+    CHECK_CALL_FIELD(cga_cluster_size, cgaClusterSize);
+    CHECK_CALL_FIELD(algorithms, algSelection);
+    CHECK_CALL_FIELD(insists_on_algorithms, forceAlgSelection);
+    CHECK_CALL_FIELD(cta_policy, CTAPolicy);
+    CHECK_CALL_FIELD(profiler_tag, userProfilerTag);
+}
+#endif
 #else
 TEST(declarations_agree) {
     test_skip("the headers of CUDA and of NCCL 2.26 or later are not installed");

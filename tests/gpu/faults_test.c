@@ -68,6 +68,22 @@ GPU_TEST(a_rank_that_never_calls_is_named_at_the_deadline, 2) {
     CU(cuStreamSynchronize, NULL);
 }
 
+/* While a copy to pageable memory waits, the driver holds up most other calls of the process. */
+GPU_TEST(a_deadline_releases_a_copy_that_waits_for_the_kernel, 2) {
+    muster_group *group = gpu_open();
+    int32_t *number = gpu_number(1);
+    gpu_check_sum(group);
+    job_sync();
+    if (rank == 0) {
+        muster_all_reduce(group, number, number, 1, MUSTER_I32, MUSTER_SUM,
+                          MUSTER_CALL(.timeout_ms = 100));
+        gpu_read_number(number);
+        CHECK_ERROR(muster_group_flush(group), MUSTER_ERR_TIMEOUT, "rank 1", "all_reduce");
+    }
+    job_sync();
+    muster_group_close(group);
+}
+
 /* The launch fails while it connects, and NCCL may still hold the copy that it was to send from. */
 GPU_TEST(an_all_to_all_in_place_that_nobody_joins_ends_cleanly, 2) {
     muster_group *group = gpu_open();

@@ -2,6 +2,7 @@
 #include "stand_in/nccl/comm.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_ABORTS = 8, SMALL_BYTES = 4096 };
 
@@ -177,8 +178,22 @@ int ncclReduce(const void *in, void *out, size_t count, int type, int op, int ro
     return post(comm, stream, (request){REDUCE, in, out, count, type, op, root}, __func__);
 }
 
+/* From 2.31 on, an average may run on an algorithm that gives the sum. */
+static int op_as_run(int op, bool may_use_pat) {
+    bool unscaled = version_from(31) && may_use_pat && stand_in_setting("NCCL_PAT_ENABLE", 1);
+    return unscaled && op == MU_NCCL_AVG ? MU_NCCL_SUM : op;
+}
+
+int ncclReduceScatterConfig(const void *in, void *out, size_t count, int type, int op,
+                            mu_nccl_comm *comm, mu_stream *stream,
+                            const mu_nccl_call_config *config) {
+    op = op_as_run(op, getenv("NCCL_PROTO") || strcmp(config->algorithms, "^PAT") != 0);
+    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0}, __func__);
+}
+
 int ncclReduceScatter(const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,
                       mu_stream *stream) {
+    op = op_as_run(op, true);
     return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0}, __func__);
 }
 
