@@ -289,8 +289,8 @@ typedef struct muster_collective {
     int root;
 } muster_collective;
 
-/* Independent collectives under one handle; on a GPU, in one NCCL launch. If one is refused, none
- * is posted. */
+/* Independent collectives under one handle; on a GPU, in one NCCL launch where its version
+ * allows. If one is refused, none is posted. */
 muster_status muster_coalesce(muster_group *group, const muster_collective *collectives,
                               size_t length, const muster_call *call);
 
