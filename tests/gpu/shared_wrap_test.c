@@ -11,7 +11,8 @@ static void start_late(mu_ipc *ipc, uint64_t count) {
     CHECK(ipc);
     for (mu_party *party = ipc->parties; party < ipc->parties + ipc->party_count; party++) {
         mu_seat *seat = mu_party_seat(party, party->self);
-        party->rounds = party->exchanges = seat->offered = count;
+        party->rounds = party->exchanges = count;
+        seat->offered = count;
         for (int milestone = 0; milestone < MU_MILESTONES; milestone++) {
             seat->promised[milestone] = count;
             ipc->words[party->first_seat + party->self].reached[milestone] = (uint32_t)count;
