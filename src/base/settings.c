@@ -9,7 +9,7 @@
 
 typedef struct setting {
     const char *variable;
-    enum { MILLISECONDS, CHOICE, TEXT } type;
+    enum { MILLISECONDS, STREAMS, CHOICE, TEXT } type;
     size_t offset;
     size_t size;
     const char *choices[5]; /* in the order of their enum, then NULL */
@@ -20,6 +20,7 @@ typedef struct setting {
 static const setting table[] = {
     {"MUSTER_TIMEOUT_MS", MILLISECONDS, FIELD(timeout_ms), {NULL}},
     {"MUSTER_LIVENESS_MS", MILLISECONDS, FIELD(liveness_ms), {NULL}},
+    {"MUSTER_GPU_STREAMS", STREAMS, FIELD(gpu_streams), {NULL}},
     {"MUSTER_NCCL_MODE", CHOICE, FIELD(nccl_mode), {"auto", "nonblocking", "blocking"}},
     {"MUSTER_GPU_TRANSPORT", CHOICE, FIELD(gpu_transport), {"auto", "nccl"}},
     {"MUSTER_HOST_TRANSPORT", CHOICE, FIELD(host_transport), {"auto", "ucx"}},
@@ -38,6 +39,8 @@ static muster_status refuse(const setting *row, const char *value) {
     mu_text text = MU_TEXT(wanted);
     if (row->type == MILLISECONDS)
         mu_text_add(&text, "a whole number of milliseconds above 0");
+    if (row->type == STREAMS)
+        mu_text_add(&text, "a whole number from 1 to %d", MU_MOST_GPU_STREAMS);
     for (int i = 0; row->choices[i]; i++)
         mu_text_add(&text, "%s%s", i ? ", " : "one of ", row->choices[i]);
     return mu_refuse_text(row->variable, wanted, value);
@@ -53,7 +56,8 @@ static muster_status parse(const setting *row, const char *value, void *field) {
     }
     if (!mu_text_trim(value, word, sizeof word))
         return refuse(row, value);
-    if (!*word || (row->type == MILLISECONDS && mu_text_to_integer(word, 1, INT64_MAX, field)))
+    int64_t highest = row->type == STREAMS ? MU_MOST_GPU_STREAMS : INT64_MAX;
+    if (!*word || (row->type != CHOICE && mu_text_to_integer(word, 1, highest, field)))
         return MUSTER_OK;
     for (int i = 0; row->choices[i]; i++) {
         if (strcasecmp(word, row->choices[i]) == 0) {
@@ -65,7 +69,8 @@ static muster_status parse(const setting *row, const char *value, void *field) {
 }
 
 muster_status mu_settings_read(mu_settings *settings) {
-    *settings = (mu_settings){.timeout_ms = 600000, .liveness_ms = 10000, .log = MUSTER_LOG_WARN};
+    *settings = (mu_settings){
+        .timeout_ms = 600000, .liveness_ms = 10000, .gpu_streams = 512, .log = MUSTER_LOG_WARN};
     for (const setting *row = table; row < table + MU_LENGTH(table); row++) {
         const char *value = getenv(row->variable);
         if (value)

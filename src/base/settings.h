@@ -10,11 +10,13 @@ enum { MU_HOST_TRANSPORT_AUTO, MU_HOST_TRANSPORT_UCX };
 
 #define MU_PATH_CAPACITY 1024
 #define MU_WORD_CAPACITY 256
+#define MU_MOST_GPU_STREAMS 4096
 
 /* An unset text is empty. */
 typedef struct mu_settings {
     int64_t timeout_ms;
     int64_t liveness_ms;
+    int64_t gpu_streams;
     int nccl_mode;
     int gpu_transport;
     int host_transport;

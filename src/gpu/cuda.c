@@ -1,13 +1,10 @@
 #include "gpu/cuda.h"
 
+#include "base/settings.h"
 #include "gpu/library.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
-
-/* A lane takes up to five, and a GPU runs at most 128 kernels at once. */
-enum { MOST_RESERVED_STREAMS = 512 };
-int mu_reserved_streams = MOST_RESERVED_STREAMS;
 
 #define SYMBOL(name, parameters) {#name, offsetof(mu_cuda, name), false},
 static const mu_symbol symbols[] = {MU_CUDA_CALLS(SYMBOL)};
@@ -118,15 +115,15 @@ muster_status mu_cuda_make_stream(const mu_cuda *cuda, bool high_priority, mu_st
                    high_priority ? -100 : 0);
 }
 
-muster_status mu_cuda_reserve_streams(const mu_cuda *cuda) {
+muster_status mu_cuda_reserve_streams(const mu_cuda *cuda, int count) {
     static _Atomic uint64_t reserved;
     uint64_t device = UINT64_C(1) << cuda->ordinal % 64;
     if (atomic_fetch_or(&reserved, device) & device)
         return MUSTER_OK;
-    mu_stream *streams[MOST_RESERVED_STREAMS];
+    mu_stream *streams[MU_MOST_GPU_STREAMS];
     int made = 0;
     muster_status status = MUSTER_OK;
-    while (made < mu_reserved_streams && status == MUSTER_OK) {
+    while (made < count && status == MUSTER_OK) {
         status = mu_cuda_make_stream(cuda, false, &streams[made]);
         made += status == MUSTER_OK;
     }

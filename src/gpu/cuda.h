@@ -165,9 +165,7 @@ muster_status mu_cuda_check_memory(const mu_cuda *cuda, const void *data);
 /* Making a stream waits for every running kernel whenever the driver's pool of them has to grow,
  * and those kernels may be waiting for the communicator that needs the stream. So the pool is grown
  * beforehand, once for each device. */
-muster_status mu_cuda_reserve_streams(const mu_cuda *cuda);
-/* How many that makes room for. Tests lower it. */
-extern int mu_reserved_streams;
+muster_status mu_cuda_reserve_streams(const mu_cuda *cuda, int count);
 /* Does nothing if there are no bytes, or they are in place already. */
 muster_status mu_cuda_copy(const mu_cuda *cuda, void *to, const void *from, size_t bytes,
                            mu_stream *stream);

@@ -140,7 +140,7 @@ static bool split_is_over(const void *arg) {
 }
 
 static muster_status prepare_for_nccl(mu_gpu *gpu) {
-    MU_TRY(mu_cuda_reserve_streams(&gpu->cuda));
+    MU_TRY(mu_cuda_reserve_streams(&gpu->cuda, (int)gpu->ledger->settings.gpu_streams));
     return mu_gpu_need_nccl(gpu);
 }
 

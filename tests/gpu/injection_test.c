@@ -180,7 +180,7 @@ static void fail_each_call(const char *version, void (*run)(int, void (*)(int)))
     gpu_set_flavour(version, "auto");
     setenv("STAND_IN_DELAY_US", "0", 1);
     test_allow_seconds(600);
-    mu_reserved_streams = 2;
+    setenv("MUSTER_GPU_STREAMS", "2", 1);
     run(2, play);
     tally healthy = *(tally *)job_shared();
     for (int at = 0; healthy.calls[at].count > 0; at++) {

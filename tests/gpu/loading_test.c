@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void check_cannot_form(const char *device, muster_status status, const char *piece,
                               const char *other_piece) {
@@ -119,5 +120,24 @@ GPU_TEST_ONCE(fp8_is_refused_where_nccl_lacks_it, 2) {
     CHECK_ERROR(muster_all_reduce(group, data, data, 1, MUSTER_F8E4M3, MUSTER_SUM, NULL),
                 MUSTER_ERR_UNSUPPORTED, "2.24");
     CHECK_OK(muster_broadcast(group, data, 1, MUSTER_F8E4M3, 0, NULL));
+    CHECK_OK(muster_group_close(group));
+}
+
+static _Atomic int streams_made;
+
+static bool count_streams(const char *call) {
+    streams_made += strcmp(call, "cuStreamCreateWithPriority") == 0;
+    return false;
+}
+
+GPU_TEST_ONCE(the_reserve_of_streams_is_a_setting, 2) {
+    muster_group *group = NULL;
+    setenv("MUSTER_GPU_STREAMS", "4097", 1);
+    CHECK_ERROR(muster_group_open(MUSTER_OPTIONS(.device = "cuda"), &group), MUSTER_ERR_INVALID,
+                "MUSTER_GPU_STREAMS", "1 to 4096");
+    setenv("MUSTER_GPU_STREAMS", " 40 ", 1);
+    controls->fails = count_streams;
+    group = gpu_open();
+    CHECK_EQ(streams_made, 40 + 1); /* and the collective lane's */
     CHECK_OK(muster_group_close(group));
 }
