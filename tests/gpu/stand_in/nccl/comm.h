@@ -68,6 +68,10 @@ typedef struct request {
     int peer; /* or root */
 } request;
 
+static inline bool is_transfer(const request *call) {
+    return call->kind == SEND || call->kind == RECV;
+}
+
 struct mu_nccl_comm {
     int rank;
     int size;

@@ -25,10 +25,6 @@ bool defer_freeing(mu_nccl_comm *comm) {
     return true;
 }
 
-static bool is_transfer(const request *call) {
-    return call->kind == SEND || call->kind == RECV;
-}
-
 /* Whether this rank has come to the connection that the request needs. */
 static bool is_connected(mu_nccl_comm *comm, const request *call, bool connect) {
     if (!is_transfer(call)) {

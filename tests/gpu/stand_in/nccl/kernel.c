@@ -161,7 +161,7 @@ static void release(void *arg) {
 
 /* A transfer's kernel needs more than most collectives', and on some GPUs less than one. */
 static size_t stack_bytes(const request *first) {
-    return first->kind == BROADCAST ? 2000 : first->kind <= RECV ? 1976 : 1736;
+    return first->kind == BROADCAST ? 2000 : is_transfer(first) ? 1976 : 1736;
 }
 
 static void refuse_fragile_group(const mu_nccl_comm *comm) {
@@ -169,7 +169,7 @@ static void refuse_fragile_group(const mu_nccl_comm *comm) {
     int sends_to_self = 0;
     for (const request *call = comm->requests; call < comm->requests + comm->request_count;
          call++) {
-        transfers += call->kind <= RECV;
+        transfers += is_transfer(call);
         sends_to_self += call->kind == SEND && call->peer == comm->rank;
     }
     if (sends_to_self > 1 || (transfers > 0 && transfers < comm->request_count))
