@@ -103,7 +103,7 @@ void mu_nccl_describe(const mu_nccl *nccl, mu_text *text) {
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
     mu_nccl_config config = {.size = sizeof config,
                              .magic = MU_NCCL_CONFIG_MAGIC,
-                             .version = OLDEST_VERSION,
+                             .version = MU_NCCL_VERSION(2, 18, 0),
                              .blocking = blocking,
                              .cga_cluster_size = INT_MIN,
                              .min_ctas = INT_MIN,
