@@ -13,6 +13,8 @@ set_target_properties(stand_in_cuda PROPERTIES SOVERSION 1)
 set_target_properties(stand_in_nccl PROPERTIES SOVERSION 2)
 target_sources(stand_in_nccl PRIVATE ../model/serial.c)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
+# It keeps to its own symbols in a process where PyTorch has brought the real NCCL.
+target_link_options(stand_in_nccl PRIVATE LINKER:-Bsymbolic)
 target_compile_options(stand_in_cuda PRIVATE -ffp-contract=off)
 add_dependencies(tests stand_in_nccl)
 

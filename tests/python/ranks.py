@@ -54,6 +54,7 @@ class Job:
         os.environ.setdefault("MUSTER_GPU_TRANSPORT", "nccl")
         case.rank, case.pipe, case.listener, case.syncing = rank, pipe, listener, self.syncing
         case.port = listener.getsockname()[1]
+        case.enter_rank()
         while True:
             name = pipe.recv()
             try:
@@ -102,6 +103,9 @@ class Case(unittest.TestCase):
         method = getattr(type(self), name, None)
         if method and not getattr(method, "__unittest_skip__", False):
             setattr(self, name, lambda: self._run_on_ranks(name))
+
+    def enter_rank(self):
+        """In each rank's process, before anything else."""
 
     def start(self):
         """On each rank, before its first test."""

@@ -1,21 +1,21 @@
 """The stand-ins for CUDA and NCCL of tests/gpu, through ctypes."""
 
 import ctypes
-import os
 import unittest
 from ctypes import byref, c_size_t, c_void_p
 
 import ranks
 
 FOLDER = ranks.BUILD / "stand-ins"
-are_needed = unittest.skipUnless((FOLDER / "libnccl.so.2").exists(), "the stand-ins are not built")
+ARE_BUILT = (FOLDER / "libnccl.so.2").exists()
+are_needed = unittest.skipUnless(ARE_BUILT, "the stand-ins are not built")
 
 
 class Library:
-    """Its functions must return 0. It keeps to its own symbols, as PyTorch brings the real NCCL."""
+    """Its functions must return 0."""
 
     def __init__(self, name):
-        self.library = ctypes.CDLL(FOLDER / name, os.RTLD_DEEPBIND)
+        self.library = ctypes.CDLL(FOLDER / name)
 
     def __getattr__(self, name):
         def call(*arguments):

@@ -1,6 +1,7 @@
 """Ranks that use torch.distributed. Importing this skips the test module if there is no PyTorch."""
 
 import importlib.util
+import os
 import unittest
 from datetime import timedelta
 
@@ -9,20 +10,44 @@ import ranks
 if not importlib.util.find_spec("torch"):
     raise unittest.SkipTest("PyTorch is not installed")
 
+import devices
 import muster.torch
+import stand_ins
 import torch
 import torch.distributed as dist
 
 muster.torch._groups._extension()  # now, so that compiling counts against no test's time
 
 DEVICE = torch.device("cuda:0" if ranks.ON_GPU else "cpu")
+_device = DEVICE  # in a rank, that of its case
 
 
 class Case(ranks.Case):
+    """`platform` is one of devices.py, and `device` is its torch.device.
+
+    Tensors live on DEVICE, unless the class names a transport, "nccl" or "ipc". Then they live on
+    the stand-in GPU, or with TEST_REAL_GPU=1 on the real one.
+    """
+
+    transport = None
     store = None
     inits = 0
 
-    def init(self, backend="muster", *, eager=ranks.ON_GPU, seconds=ranks.SECONDS * 0.75, **more):
+    @classmethod
+    def setUpClass(cls):
+        if cls.transport and not ranks.ON_GPU and not stand_ins.ARE_BUILT:
+            raise unittest.SkipTest("the stand-ins are not built")
+        devices.prepare(cls.transport)
+
+    def enter_rank(self):
+        global _device
+        chosen = "nccl" if os.environ["MUSTER_GPU_TRANSPORT"] == "nccl" else "ipc"
+        transport = self.transport or (chosen if ranks.ON_GPU else None)
+        self.platform = devices.start(transport, self.rank)
+        self.device = _device = self.platform.device
+
+    def init(self, backend="muster", *, eager=None, seconds=ranks.SECONDS * 0.75, **more):
+        eager = self.device.type != "cpu" if eager is None else eager
         if self.store is None:
             listener = self.listener.detach() if self.rank == 0 else self.listener.close()
             self.store = dist.TCPStore(
@@ -30,7 +55,7 @@ class Case(ranks.Case):
             )
         self.inits += 1
         more.setdefault("store", dist.PrefixStore(str(self.inits), self.store))
-        more.setdefault("device_id", DEVICE if eager else None)
+        more.setdefault("device_id", self.device if eager else None)
         timeout = timedelta(seconds=seconds)
         dist.init_process_group(
             backend, rank=self.rank, world_size=self.size, timeout=timeout, **more
@@ -44,7 +69,7 @@ class Case(ranks.Case):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
     def check_sum(self, group=None):
-        count = torch.ones(1, device=DEVICE)
+        count = torch.ones(1, device=self.device)
         dist.all_reduce(count, group=group)
         self.assertEqual(count.item(), dist.get_world_size(group))
 
@@ -55,11 +80,11 @@ def block(rank, *shape, dtype=torch.float32):
     values = (steps * 3 + rank * 5) % 11
     if dtype.is_complex:
         values = values + 1j * (values + 1)
-    return (values % 2 if dtype is torch.bool else values).to(dtype).to(DEVICE)
+    return (values % 2 if dtype is torch.bool else values).to(dtype).to(_device)
 
 
 def blank(*shape, dtype=torch.float32):
-    return torch.zeros(shape, dtype=dtype, device=DEVICE)
+    return torch.zeros(shape, dtype=dtype, device=_device)
 
 
 def strided(tensor):

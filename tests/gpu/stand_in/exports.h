@@ -29,7 +29,7 @@ mu_event *stand_in_make_event(void);
 /* Counts streams in, or out. If the driver's pool must grow, that waits for all streams. */
 void stand_in_count_streams(int change);
 /* The device's thread calls `step` until it returns true. Kernels that share an `order` event run
- * one after another. `release` is called once no run or graph needs `arg`. */
+ * one after another; it may be NULL. `release` is called once no run or graph needs `arg`. */
 int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
                     void (*release)(void *), void *arg);
 /* Waits for a copy on a stream of NCCL's own, as making a communicator or a connection does. */

@@ -145,9 +145,9 @@ int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
                     void (*release)(void *), void *arg) {
     device_lock();
     stream = device_resolve(stream);
-    if (!stream->graph)
+    if (order && !stream->graph)
         await_point(stream, order);
-    else if (order->capture_id == capture_id(stream))
+    else if (order && order->capture_id == capture_id(stream))
         capture_wait(stream, order);
     if (stream->graph)
         graph_own(stream->graph, release, arg);
@@ -155,7 +155,8 @@ int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
                                    .step = step,
                                    .release = stream->graph ? NULL : release,
                                    .to = arg});
-    record(order, stream);
+    if (order)
+        record(order, stream);
     stand_in.kernels++;
     return device_unlock(MU_CUDA_SUCCESS);
 }
