@@ -35,6 +35,7 @@ void mu_links_wake(mu_links *links) {
 }
 
 static void report_trouble(mu_links *links, int cause) {
+    links->lost_a_note = true;
     links->trouble = cause;
     mu_links_wake(links);
 }

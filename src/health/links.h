@@ -35,8 +35,10 @@ typedef struct mu_links {
     int wake_fd;
     bool closed;
     _Atomic int trouble; /* an errno, if a note or a link was lost for want of a resource */
-    mu_card *cards;      /* a pid of 0: not known yet */
-    mu_link **routes;    /* the link that carries our notes to each rank */
+    /* Mail pairs up by its order, so after one lost note no more of it is sent or taken. */
+    _Atomic bool lost_a_note;
+    mu_card *cards;   /* a pid of 0: not known yet */
+    mu_link **routes; /* the link that carries our notes to each rank */
     bool *shunned;
     mu_buffer all;     /* mu_link pointers, oldest first */
     mu_buffer history; /* every announcement so far */

@@ -42,8 +42,10 @@ bool mu_mailbox_receive(mu_health *health, int peer, mu_note *note) {
     uint64_t key = 0;
     if (!mu_note_take(note, &key, sizeof key) || (is_topic && key >= MU_TOPIC_COUNT))
         return false;
-    letter *received = malloc(sizeof *received + note->rest_length);
+    letter *received =
+        health->links.lost_a_note ? NULL : malloc(sizeof *received + note->rest_length);
     if (!received) {
+        health->links.lost_a_note = true;
         health->links.trouble = ENOMEM;
         return true;
     }
@@ -96,7 +98,7 @@ void mu_mailbox_deliver_topics(mu_mailbox *mailbox) {
 
 static void post(mu_health *health, int peer, mu_note_type type, uint64_t key, const void *data,
                  size_t length) {
-    if (mu_health_is_gone(health, peer))
+    if (mu_health_is_gone(health, peer) || health->links.lost_a_note)
         return;
     mu_links_send(&health->links, peer, MU_NOTE_WITH(type, &key, data, length));
     mu_links_flush(&health->links);

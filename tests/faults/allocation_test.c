@@ -1,6 +1,7 @@
 /* Fails each of the library's allocations in turn. The linker sends them here, with the frees, so
  * the balance shows a leak in every build. */
 #include "base/compiler.h"
+#include "group/group.h"
 #include "support/job.h"
 
 #include <signal.h>
@@ -33,7 +34,12 @@ static void *counted(void *data) {
     return data;
 }
 
+enum { LONG_MAIL = 3000 };
+static _Atomic bool refuses_long_mail;
+
 void *__wrap_malloc(size_t bytes) {
+    if (refuses_long_mail && bytes >= LONG_MAIL && bytes < LONG_MAIL + 100)
+        return NULL;
     return fails_now() ? NULL : counted(__real_malloc(bytes));
 }
 
@@ -148,4 +154,24 @@ TEST(on_the_rank_that_hosts_the_store) {
 
 TEST(on_another_rank) {
     starve_each_allocation(1);
+}
+
+/* Rank 1 is stopped while both are sent, so that it reads them in one go. */
+RANKS_TEST(a_message_is_not_taken_for_an_earlier_one_that_was_lost, 2) {
+    static char data[LONG_MAIL];
+    muster_group *group = job_open(NULL);
+    refuses_long_mail = rank == 1;
+    job_sync();
+    if (rank == 0) {
+        kill(job_pid(1), SIGSTOP);
+        test_sleep_ms(50);
+        CHECK_OK(mu_health_broadcast(group->health, NULL, 2, MU_KEY_FIRST_FREE, data, LONG_MAIL));
+        CHECK_OK(mu_health_broadcast(group->health, NULL, 2, MU_KEY_FIRST_FREE, data, 1));
+        kill(job_pid(1), SIGCONT);
+    } else {
+        CHECK_STATUS(mu_health_broadcast(group->health, NULL, 2, MU_KEY_FIRST_FREE, data, 1),
+                     MUSTER_ERR_SYSTEM);
+    }
+    job_sync();
+    muster_group_close(group);
 }
