@@ -3,6 +3,7 @@
  * Rules that hold for every declaration below:
  *  - Any thread may call any function, on any handle, at any time but one: no call on a group may
  *    begin once its close has begun, and none may overlap a work's release or a store's close.
+ *    A call that is under way when its group closes finishes, or returns an error.
  *    No function may be called from a signal handler.
  *  - Every call ends by a deadline. A failure is a returned status, with a sentence in
  *    muster_last_error(), and sets the handle that the call would have given to NULL.
@@ -107,6 +108,11 @@ const char *muster_op_name(muster_op op);
  * backend="nccl". Calls are not compared, no culprit is named, and a peer's abort may go unseen. */
 #define MUSTER_TORCH_LAZY 4u  /* they call init_process_group without device_id */
 #define MUSTER_TORCH_EAGER 8u /* with it */
+/* muster_options.flags, for a program that takes results from its streams without asking muster: no
+ * stream gets past bad data before the failure hook has run. Across machines, streams then also
+ * wait for the check of the calls. And when such a group fails, it breaks the others of its kind in
+ * the process whose pending work may read its garbage. */
+#define MUSTER_GUARD_STREAMS 16u
 
 /* In both option structs zero is the default, and `size` lets fields be appended later. The
  * initialisers below set it. */
@@ -119,12 +125,16 @@ typedef struct muster_options {
     int world_size;     /* 0: rank and size from the launcher; with no launcher, a group of one */
     const char *device; /* "cpu" (default), "cuda" (by local rank), "cuda:N" */
     int64_t timeout_ms; /* deadline of every operation, forming the group included */
-    uint32_t flags;     /* MUSTER_CHECK_NAN, MUSTER_HIGH_PRIORITY, MUSTER_TORCH_* */
+    uint32_t flags;     /* any of those above */
     int min_ctas;       /* bounds on the thread blocks of NCCL's kernels; 0: NCCL's choice */
     int max_ctas;
 } muster_options;
 
 #define MUSTER_HOST_BUFFERS 1u /* muster_call.flags: host memory on a GPU group */
+/* muster_call.flags, with a handle: the operation runs on the caller's stream if it can start there
+ * within 50 ms. Either way, call muster_work_wait_stream next. This is a call without a handle in
+ * two steps, so that the caller can bound the wait between them. */
+#define MUSTER_IN_STREAM 2u
 
 /* NULL means: return when done (host), or when on the default stream (GPU). */
 typedef struct muster_call {
@@ -134,7 +144,7 @@ typedef struct muster_call {
     int64_t timeout_ms; /* this operation's deadline, counted from the call */
     int tag;            /* send and recv; not negative */
     int *source;        /* recv: who sent; the operation's, like a buffer, until it is over */
-    uint32_t flags;     /* MUSTER_HOST_BUFFERS */
+    uint32_t flags;     /* MUSTER_HOST_BUFFERS, MUSTER_IN_STREAM */
 } muster_call;
 
 /* For a variable, in C and C++: muster_call call = MUSTER_CALL_INIT; call.tag = 7; */
@@ -168,9 +178,16 @@ int muster_group_device(const muster_group *group);
 int muster_group_parent_rank(const muster_group *group, int rank);
 /* How host buffers reach `peer` once formed: "self", "shm", "ucx" or "none". */
 const char *muster_group_transport(muster_group *group, int peer);
+/* What moves device memory once formed: "nccl", "ipc", or "none" in a CPU group or one of one. */
+const char *muster_group_device_transport(muster_group *group);
 /* Waits for all that was posted; MUSTER_OK means that its data is good. After replaying a CUDA
  * graph, synchronise its stream and then call this. */
 muster_status muster_group_flush(muster_group *group);
+/* The same, but MUSTER_PENDING if wait_ms runs out first. */
+muster_status muster_group_flush_for(muster_group *group, int64_t wait_ms);
+/* Flushes every open group of the process, and gives the error of any that is broken without
+ * waiting for the rest. With wait_ms 0 it is a health check of them all. */
+muster_status muster_flush_all(int64_t wait_ms);
 /* A collective. Ranks of one color form a child, ordered by key and then by rank;
  * MUSTER_NO_COLOR gives NULL. Returns once all have called; the child forms in the background. */
 muster_status muster_group_split(muster_group *group, int color, int key, muster_group **child);
@@ -185,6 +202,22 @@ muster_status muster_group_abort(muster_group *group, const char *reason);
 muster_status muster_group_close(muster_group *group);
 
 /* ---- Recovery ---- */
+
+/* Why a group broke. It lasts until the hook returns. */
+typedef struct muster_failure {
+    muster_status status;
+    const char *message;
+    int left_unfinished; /* not 0: operations of this rank failed */
+    int spoils_streams;  /* not 0: one that writes device memory is on a stream or in a graph */
+} muster_failure;
+
+/* Calls `hook` once when the group breaks, on a thread of its own; if it is broken already, here.
+ * A stream that waits in a failed operation goes on only after the hook has returned on every rank
+ * that can be reached, so the hook must not wait for the GPU. It may call muster. A group has one
+ * hook, which children do not inherit; NULL removes it. It has finished when close returns. */
+muster_status muster_group_on_failure(muster_group *group,
+                                      void (*hook)(const muster_failure *failure, void *arg),
+                                      void *arg);
 
 /* How many ranks are known to be gone (dead, frozen, cut off or closed); -1 for a NULL group. The
  * first `capacity` are written to `ranks`, which may be NULL, in rising order. */
@@ -295,7 +328,8 @@ muster_status muster_coalesce(muster_group *group, const muster_collective *coll
                               size_t length, const muster_call *call);
 
 /* Registers device memory with the group's NCCL communicator, so that collectives may skip a copy.
- * Deregister before freeing the memory; close deregisters what is left. */
+ * In a collective, all ranks or none must pass registered memory, and at equal offsets; else it is
+ * MUSTER_ERR_MISMATCH. Deregister before freeing the memory; close deregisters what is left. */
 muster_status muster_buffer_register(muster_group *group, void *data, size_t bytes);
 muster_status muster_buffer_deregister(muster_group *group, void *data);
 
@@ -309,6 +343,10 @@ muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
  * until the operation is on a stream, which takes the peer on first contact or a shared GPU, and
  * until earlier calls are too or it has run. For host buffers it waits for the operation. */
 muster_status muster_work_wait_stream(muster_work *work, void *stream);
+/* Only the waiting of muster_work_wait_stream; MUSTER_PENDING if wait_ms runs out first. */
+muster_status muster_work_wait_queued(muster_work *work, int64_t wait_ms);
+/* Not 0 if the operation went into a CUDA graph. */
+int muster_work_is_captured(const muster_work *work);
 /* Calls `done` once: here if the work is over, else on a thread of the group's that runs nothing
  * but callbacks, one at a time. It may call muster, and muster_last_error() holds the error inside
  * it. A work takes one callback, which runs even if the handle has been released. */

@@ -24,6 +24,7 @@ extern int mu_most_in_flight;
 typedef struct mu_graph mu_graph;
 typedef struct mu_task mu_task;
 typedef struct mu_ipc mu_ipc;
+typedef struct mu_word_page mu_word_page;
 
 /* A task's two events. */
 typedef enum mu_mark { MU_MARK_READY, MU_MARK_DONE, MU_MARK_COUNT } mu_mark;
@@ -37,6 +38,8 @@ struct mu_task {
     mu_event *done;
     _Atomic uint32_t *replay_word; /* pinned; kept, like the events, from one use to the next */
     _Atomic uint32_t *marks;       /* likewise; see ipc/marks.c */
+    _Atomic uint32_t *hold_word;   /* likewise; see hold.c */
+    mu_list in_unchecked;
     struct {
         mu_graph *graph; /* NULL unless it is captured */
         uint64_t route;
@@ -44,8 +47,10 @@ struct mu_task {
         int place_in_launch; /* above 0: it follows another transfer of its batch */
         bool handed_over;    /* `ready` is recorded, and the lane's thread is to submit it */
         bool direct;         /* on the caller's stream */
-        int64_t since_ns;    /* when it, or its replay, was first seen to be unfinished */
-        mu_gpu *child;       /* these three are a split's */
+        bool held;           /* streams wait for `hold_word` to reach `hold_value` */
+        uint32_t hold_value;
+        int64_t since_ns; /* when it, or its replay, was first seen to be unfinished */
+        mu_gpu *child;    /* these three are a split's */
         int color;
         int key;
         bool matched; /* these are for ipc/ */
@@ -80,6 +85,8 @@ struct mu_lane {
     int unmatched_sends; /* to oneself; below 0 for receives */
     uint64_t *routes;    /* of collectives that are connected */
     int64_t checked_ns;
+    uint64_t launched; /* these two count for precheck.c */
+    uint64_t launched_pairwise;
     _Atomic uint64_t matches; /* of transfers, for ipc/ */
 
     mu_comm comm;
@@ -90,7 +97,7 @@ struct mu_lane {
     void *leftover; /* of the launch that broke the lane */
     bool has_id;    /* a pair's, which its sender makes */
     mu_nccl_id id;
-    struct mu_word_page *word_pages;
+    mu_word_page *word_pages;
 
     mu_bell bell;
     mu_thread thread;
@@ -106,6 +113,8 @@ struct mu_gpu {
     const mu_layout *layout;
     _Atomic bool stopping; /* the group has failed or is closing */
     _Atomic bool polling;
+    _Atomic uint32_t released;
+    uint64_t first_spoilt; /* fixed once the group has failed */
     mu_turn forming;
     _Atomic bool has_captured;
     mu_list lanes; /* only grows */
@@ -113,6 +122,7 @@ struct mu_gpu {
     _Atomic(mu_lane *) self_lane;
     _Atomic(mu_lane *) *pair_lanes; /* two for each peer */
     mu_list registrations;
+    _Atomic int registered; /* how many of them NCCL knows */
     _Atomic int splits_pending;
 
     mu_lock loading_cuda; /* these two are held for long, and so never with the ledger's */
@@ -126,6 +136,13 @@ struct mu_gpu {
     const struct mu_segment *segment; /* the host backend's */
     _Atomic(mu_ipc *) ipc;            /* set before `agreed` if the ranks share a GPU */
 
+    _Atomic uint64_t *claims; /* belongs to precheck.c */
+    struct {
+        mu_list unchecked; /* tasks, each with a reference */
+        bool has_thread;
+    } holds;
+
+    bool children_share_aborts; /* if they are split from it, under NCCL's settings */
     /* What the collective lane's communicator is made from: the parent's split, or else ids. */
     bool agreed;
     enum { MU_NO_SPLIT, MU_SPLIT_PENDING, MU_SPLIT_OVER } _Atomic split;
@@ -135,6 +152,14 @@ struct mu_gpu {
     mu_rendezvous *rendezvous; /* where the ids are, if the other ranks are PyTorch's */
 };
 
+/* A unit is the part of a call that is one task. */
+static inline mu_op *mu_first_unit(const mu_gpu *gpu, mu_op *op) {
+    return op->signature.kind == MU_BATCH && gpu->layout->splits_batches ? op->first_child : op;
+}
+
+#define MU_EACH_UNIT(unit, gpu, op) \
+    for (mu_op * (unit) = mu_first_unit((gpu), (op)); (unit); (unit) = mu_next_entry((op), unit))
+
 /* ---- gpu.c ---- */
 
 /* With the lock: sets `stopping`, and has the lanes end. */
@@ -142,6 +167,53 @@ void mu_gpu_stop_lanes(mu_gpu *gpu);
 /* Each does its work once, on whichever thread needs it first. */
 muster_status mu_gpu_need_context(mu_gpu *gpu);
 muster_status mu_gpu_need_nccl(mu_gpu *gpu);
+
+/* The error of a call that meets a group that is stopping. */
+muster_status mu_gpu_refuse_stopped(const mu_gpu *gpu);
+
+/* Fails the group with this thread's last error, unless it has failed, and gives `op`'s error. */
+muster_status mu_gpu_fail_op(mu_gpu *gpu, const mu_op *op, muster_status status);
+
+/* ---- follow.c: without the lock ---- */
+
+/* Returns once the caller may queue work behind the task (see order.h); MUSTER_PENDING at the
+ * deadline. */
+muster_status mu_task_await_place(const mu_task *task, int64_t deadline);
+/* From then on, in the context: orders the stream's later work after the task. */
+muster_status mu_task_follow(const mu_task *task, mu_stream *stream);
+
+/* ---- release.c ---- */
+
+/* With the lock, as the group fails. */
+void mu_gpu_note_spoilt(mu_gpu *gpu);
+/* Without the lock, once it is stopping. */
+void mu_gpu_await_release(mu_gpu *gpu);
+
+/* ---- precheck.c ---- */
+
+/* On the forming thread, if the group uses NCCL. */
+muster_status mu_precheck_form(mu_gpu *gpu);
+void mu_precheck_free(mu_gpu *gpu);
+/* With the lock, for the next task of its lane: whether it may be launched, with its followers. */
+bool mu_precheck_passes(const mu_task *task);
+/* With the lock, once it has been. */
+void mu_precheck_count(mu_task *task);
+
+/* ---- hold.c ---- */
+
+/* Without the lock, in the context, before the task is launched: sets `held` if streams are to wait
+ * for its check as well as for its kernel. */
+muster_status mu_hold_begin(mu_task *task);
+muster_status mu_hold_stream(const mu_task *task, mu_stream *stream);
+/* Without the lock, once the group is stopping and its streams may go on. */
+void mu_holds_open_all(mu_gpu *gpu);
+
+/* ---- words.c ---- */
+
+/* Without the lock, in the context: a word of pinned memory, at first 0, unless `*word` is one. */
+muster_status mu_lane_take_word(mu_lane *lane, _Atomic uint32_t **word);
+/* Without the lock, once no graph is left. */
+void mu_lane_free_words(mu_lane *lane);
 
 /* ---- form.c ---- */
 
@@ -212,9 +284,27 @@ void mu_task_drop(mu_task *task);
 void mu_task_finish(mu_task *task);
 void mu_tasks_drop_all(mu_list *tasks);
 
+static inline mu_task *mu_task_follower(const mu_task *task) {
+    const mu_op *follower = task->op->device.follower;
+    return follower ? follower->device.task : NULL;
+}
+
+/* Whether the ranks' calls are known to match. The host checks the entries of a list in order. */
+static inline bool mu_task_is_checked(const mu_task *task) {
+    const mu_op *last = NULL;
+    MU_EACH_ENTRY(entry, task->op)
+        last = entry;
+    return last->host.finished;
+}
+
 /* ---- poll.c ---- */
 
 bool mu_gpu_poll(void *self);
+/* Without the lock, and without calling CUDA: drives the host backend until `reached` holds, which
+ * is asked without the lock too. An error if the group stops first, MUSTER_PENDING at the deadline.
+ */
+muster_status mu_gpu_await_host(mu_gpu *gpu, bool (*reached)(const void *arg), const void *arg,
+                                int64_t deadline);
 
 /* ---- graph.c ---- */
 
@@ -225,11 +315,11 @@ muster_status mu_graph_mark_replay(const mu_task *task, mu_stream *stream, bool 
 /* With the lock, which it drops meanwhile, on the lane's thread: forgets destroyed graphs, and
  * fails the group if a replay has passed its deadline. */
 void mu_graphs_watch(mu_lane *lane);
-/* Without the lock, once no graph is left. */
-void mu_graphs_free_words(mu_lane *lane);
 
 /* ---- memory.c ---- */
 
+/* Without the lock: adds to a collective's signature which of its buffers are registered. */
+void mu_registrations_sign(mu_gpu *gpu, mu_op *entry);
 /* Without the lock, at the collective lane's end. Aborting needs no deregistration. */
 void mu_registrations_clear(mu_gpu *gpu, bool deregister);
 

@@ -139,13 +139,23 @@ muster_status mu_cuda_copy(const mu_cuda *cuda, void *to, const void *from, size
     return MU_CUDA(cuda, cuMemcpyAsync, to, from, bytes, stream);
 }
 
-muster_status mu_cuda_check_memory(const mu_cuda *cuda, const void *data) {
+muster_status mu_cuda_check_memory(const mu_cuda *cuda, const void *data, bool must_exist) {
     int type = 0;
-    int result = cuda->cuPointerGetAttribute(&type, MU_CUDA_POINTER_MEMORY_TYPE, data);
-    if (result == MU_CUDA_INVALID_VALUE)
+    int is_managed = 0;
+    int ordinal = 0;
+    int attributes[] = {MU_CUDA_POINTER_MEMORY_TYPE, MU_CUDA_POINTER_IS_MANAGED,
+                        MU_CUDA_POINTER_DEVICE_ORDINAL};
+    void *values[] = {&type, &is_managed, &ordinal};
+    MU_TRY(MU_CUDA(cuda, cuPointerGetAttributes, MU_LENGTH(values), attributes, values, data));
+    if (type == 0 && must_exist)
         return mu_error(MUSTER_ERR_INVALID,
                         "the buffer at %p is not CUDA's memory; for host memory, set "
                         "MUSTER_HOST_BUFFERS in the call's flags",
                         data);
-    return mu_cuda_check(cuda, "cuPointerGetAttribute", result);
+    if (type == MU_CUDA_MEMORY_ON_DEVICE && !is_managed && ordinal != cuda->ordinal)
+        return mu_error(MUSTER_ERR_INVALID,
+                        "the buffer at %p is on cuda:%d, but the group is on cuda:%d; make that "
+                        "device current before allocating",
+                        data, ordinal, cuda->ordinal);
+    return MUSTER_OK;
 }

@@ -30,8 +30,10 @@ enum {
     MU_CUDA_STREAM_NON_BLOCKING = 1,
     MU_CUDA_EVENT_DISABLE_TIMING = 2,
     MU_CUDA_HOST_PORTABLE_AND_MAPPED = 3,
+    MU_CUDA_MEMORY_ON_DEVICE = 2,
     MU_CUDA_POINTER_MEMORY_TYPE = 2,
     MU_CUDA_POINTER_BUFFER_ID = 7,
+    MU_CUDA_POINTER_IS_MANAGED = 8,
     MU_CUDA_POINTER_DEVICE_ORDINAL = 9,
     MU_CUDA_POINTER_IS_IPC_CAPABLE = 10,
     MU_CUDA_POINTER_RANGE_START = 11,
@@ -85,7 +87,6 @@ enum {
     X(cuMemHostAlloc, (void **data, size_t bytes, unsigned flags))                               \
     X(cuMemFreeHost, (void *data))                                                               \
     X(cuMemcpyAsync, (void *to, const void *from, size_t bytes, mu_stream *stream))              \
-    X(cuPointerGetAttribute, (void *value, int attribute, const void *pointer))                  \
     X(cuUserObjectCreate, (mu_user_object * *object, void *arg, void (*destroy)(void *),         \
                            unsigned references, unsigned flags))                                 \
     X(cuUserObjectRelease, (mu_user_object * object, unsigned references))                       \
@@ -159,9 +160,9 @@ typedef struct mu_capture {
 
 muster_status mu_cuda_get_capture(const mu_cuda *cuda, mu_stream *stream, mu_capture *capture);
 muster_status mu_cuda_make_stream(const mu_cuda *cuda, bool high_priority, mu_stream **stream);
-/* MUSTER_ERR_INVALID for plain host memory: a kernel that faults on it would end the whole context.
- */
-muster_status mu_cuda_check_memory(const mu_cuda *cuda, const void *data);
+/* MUSTER_ERR_INVALID for another GPU's memory and, if it must exist, for any that CUDA does not
+ * know: a kernel that faults on it would end the whole context. */
+muster_status mu_cuda_check_memory(const mu_cuda *cuda, const void *data, bool must_exist);
 /* Making a stream waits for every running kernel whenever the driver's pool of them has to grow,
  * and those kernels may be waiting for the communicator that needs the stream. So the pool is grown
  * beforehand, once for each device. */

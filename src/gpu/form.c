@@ -155,6 +155,7 @@ static muster_status agree(mu_gpu *gpu) {
     MU_TRY(prepare_for_nccl(gpu));
     mu_progress_until(gpu->ledger, split_is_over, gpu, MU_NEVER);
     MU_TRY(compare_profiles(gpu, &all_inherited));
+    MU_TRY(mu_precheck_form(gpu));
     return all_inherited ? MUSTER_OK : share_ids(gpu);
 }
 
@@ -193,10 +194,26 @@ static muster_status connect_lanes(mu_gpu *gpu) {
     return mu_ledger_failure(ledger) == MUSTER_OK ? MUSTER_OK : mu_ledger_report(ledger, NULL);
 }
 
+/* The variable overrides what muster asks for. NCCL puts its files of settings in the environment
+ * as it starts, so this is asked afterwards. */
+static muster_status learn_of_shared_aborts(mu_gpu *gpu) {
+    int size = gpu->ledger->size;
+    const char *setting = getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+    char own = setting && *setting && strcmp(setting, "0") != 0;
+    char *all = malloc(size);
+    if (!all)
+        return mu_out_of_memory();
+    muster_status status = mu_health_all_gather(gpu->health, NULL, size, EXCHANGE(3), &own, 1, all);
+    gpu->children_share_aborts = status == MUSTER_OK && memchr(all, 1, size);
+    free(all);
+    return status;
+}
+
 muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment) {
     gpu->segment = segment;
     MU_TRY(in_context(gpu, agree));
-    return connect_lanes(gpu);
+    MU_TRY(connect_lanes(gpu));
+    return gpu->ledger->size > 1 && !gpu->ipc ? learn_of_shared_aborts(gpu) : MUSTER_OK;
 }
 
 muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patience patience) {

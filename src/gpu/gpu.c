@@ -26,11 +26,22 @@ void mu_gpu_stop_lanes(mu_gpu *gpu) {
         stop_lane(MU_CONTAINER(node, mu_lane, link));
 }
 
+muster_status mu_gpu_refuse_stopped(const mu_gpu *gpu) {
+    if (mu_ledger_failure(gpu->ledger) != MUSTER_OK)
+        return mu_ledger_report(gpu->ledger, NULL);
+    return mu_error(MUSTER_ERR_INVALID, "another thread has closed group %s", gpu->ledger->label);
+}
+
+muster_status mu_gpu_fail_op(mu_gpu *gpu, const mu_op *op, muster_status status) {
+    if (mu_ledger_failure(gpu->ledger) == MUSTER_OK)
+        mu_ledger_fail_here(gpu->ledger, status);
+    return mu_ledger_report(gpu->ledger, op);
+}
+
 static void on_failure(void *self) {
     mu_gpu *gpu = self;
+    mu_gpu_note_spoilt(gpu);
     mu_gpu_stop_lanes(gpu);
-    if (gpu->ipc)
-        mu_ipc_on_failure(gpu->ipc);
     MU_LIST_EACH(node, &gpu->lanes)
         mu_lane_start_rescue(MU_CONTAINER(node, mu_lane, link));
 }
@@ -47,6 +58,7 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
     made->pair_lanes = (_Atomic(mu_lane *) *)(made + 1);
     mu_list_init(&made->lanes);
     mu_list_init(&made->registrations);
+    mu_list_init(&made->holds.unchecked);
     made->forming.number = ledger->size > 1 ? mu_order_next() : 0;
     mu_order_owe(&made->forming);
     ledger->device = (mu_engine){.self = made, .poll = mu_gpu_poll, .fail = on_failure};
@@ -61,6 +73,7 @@ void mu_gpu_destroy(mu_gpu *gpu) {
         gpu->cuda.cuDevicePrimaryCtxRelease_v2(gpu->cuda.device);
     mu_rendezvous_release(gpu->rendezvous);
     mu_ipc_destroy(gpu->ipc);
+    mu_precheck_free(gpu);
     free(gpu->ids);
     free(gpu);
 }
@@ -115,6 +128,12 @@ muster_status mu_gpu_need_nccl(mu_gpu *gpu) {
 
 int mu_gpu_ordinal(mu_gpu *gpu) {
     return load_alone(gpu, &gpu->loading_cuda, load_device) == MUSTER_OK ? gpu->cuda.ordinal : -1;
+}
+
+const char *mu_gpu_transport(const mu_gpu *gpu) {
+    if (!gpu->ledger->formed || gpu->ledger->size == 1)
+        return "none";
+    return gpu->ipc ? "ipc" : "nccl";
 }
 
 muster_status mu_gpu_probe_cuda(mu_text *text) {

@@ -17,6 +17,7 @@ typedef struct mu_gpu_config {
     int min_ctas;
     int max_ctas;
     bool high_priority;
+    bool guards_streams;
 } mu_gpu_config;
 
 /* Fast: touches neither CUDA nor NCCL. Plugs itself into ledger->device. */
@@ -31,7 +32,7 @@ muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patie
  * so that the child's communicator is split from the parent's. `child` is NULL for no color. Does
  * not block; the parent's close waits for the split. */
 muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key);
-/* After a flush, or a failure: finishes what needs the control links, and starts the teardown. */
+/* After a flush, or a failure: waits for the children's splits, and starts the teardown. */
 void mu_gpu_stop(mu_gpu *gpu, int64_t deadline);
 /* Stops, then waits for the teardown, which is slow: the peers should hear of the close first. Ends
  * by the deadline whatever NCCL does, and says what is left. */
@@ -53,8 +54,25 @@ muster_status mu_gpu_launch(mu_gpu *gpu, mu_op *op);
 
 /* For muster_work_wait_stream; the group may have closed. */
 muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream);
-/* The last step of a flush: waits for graph replays that have started. */
-muster_status mu_gpu_flush(mu_gpu *gpu);
+/* Only its waiting; MUSTER_PENDING at the deadline. */
+muster_status mu_gpu_wait_queued(mu_gpu *gpu, mu_op *op, int64_t deadline);
+/* The last step of a flush: waits for graph replays that have started, or until the group fails.
+ * False at the deadline. */
+bool mu_gpu_await_replays(mu_gpu *gpu, int64_t deadline);
+const char *mu_gpu_transport(const mu_gpu *gpu);
+
+/* ---- After a failure, without the lock; group/failure.h has the steps ---- */
+
+/* A new place in the order of the device calls of all the process's groups. */
+uint64_t mu_gpu_next_order(void);
+/* The place of the first failed call whose garbage a stream may go on to read; 0 if none. */
+uint64_t mu_gpu_first_spoilt(const mu_gpu *gpu);
+/* Whether work that has yet to finish reads device memory, and may be queued between two places. */
+bool mu_gpu_reads_between(mu_gpu *gpu, uint64_t first, uint64_t last);
+/* Lets the lanes end, and with them the kernels that streams wait for. Every group that stops needs
+ * it, failed or not. */
+void mu_gpu_release(mu_gpu *gpu);
+bool mu_gpu_is_released(const mu_gpu *gpu);
 
 muster_status mu_gpu_register(mu_gpu *gpu, void *data, size_t bytes);
 muster_status mu_gpu_deregister(mu_gpu *gpu, void *data);

@@ -8,45 +8,6 @@
 #include <stdlib.h>
 
 enum { IDLE, RUNNING, SEEN };
-enum { WORDS_PER_PAGE = 1000 };
-
-/* Freeing pinned memory waits for the whole GPU, so pages last as long as their lane. */
-typedef struct mu_word_page {
-    struct mu_word_page *next;
-    int used;
-    _Atomic uint32_t words[WORDS_PER_PAGE];
-} mu_word_page;
-
-static muster_status take_word(mu_task *task) {
-    mu_lane *lane = task->lane;
-    mu_gpu *gpu = lane->gpu;
-    mu_word_page *page = NULL;
-    while (!task->replay_word) {
-        mu_ledger_lock(gpu->ledger);
-        if (page) {
-            page->next = lane->word_pages;
-            page->used = 0;
-            lane->word_pages = page;
-        }
-        page = lane->word_pages;
-        if (page && page->used < WORDS_PER_PAGE)
-            task->replay_word = &page->words[page->used++];
-        mu_ledger_unlock(gpu->ledger);
-        if (!task->replay_word)
-            MU_TRY(MU_CUDA(&gpu->cuda, cuMemHostAlloc, (void **)&page, sizeof *page,
-                           MU_CUDA_HOST_PORTABLE_AND_MAPPED));
-    }
-    *task->replay_word = IDLE;
-    return MUSTER_OK;
-}
-
-void mu_graphs_free_words(mu_lane *lane) {
-    while (lane->word_pages) {
-        mu_word_page *page = lane->word_pages;
-        lane->word_pages = page->next;
-        lane->gpu->cuda.cuMemFreeHost(page);
-    }
-}
 
 /* On a thread of CUDA's, which must not call CUDA. */
 static void on_destroyed(void *graph) {
@@ -86,7 +47,8 @@ static muster_status tie_to_capture(mu_lane *lane, mu_graph *graph, const mu_cap
 
 static muster_status admit(mu_task *task, const mu_capture *capture) {
     mu_lane *lane = task->lane;
-    MU_TRY(take_word(task));
+    MU_TRY(mu_lane_take_word(lane, &task->replay_word));
+    *task->replay_word = IDLE;
     mu_ledger_lock(lane->gpu->ledger);
     MU_LIST_EACH(node, &lane->graphs) {
         if (MU_CONTAINER(node, mu_graph, link)->capture_id == capture->id)
@@ -116,7 +78,7 @@ static bool begin_admitting(mu_lane *lane) {
 muster_status mu_graph_admit(mu_task *task, const mu_capture *capture) {
     mu_gpu *gpu = task->lane->gpu;
     if (!begin_admitting(task->lane))
-        return mu_ledger_report(gpu->ledger, NULL);
+        return mu_gpu_refuse_stopped(gpu);
     gpu->has_captured = true;
     int mode = mu_cuda_relax(&gpu->cuda);
     muster_status status = admit(task, capture);
@@ -208,16 +170,18 @@ static bool is_replaying(mu_gpu *gpu, int64_t then, int64_t now) {
 }
 
 /* Both waits end: a stuck replay fails the group at its deadline, and doubt becomes failure. */
-muster_status mu_gpu_flush(mu_gpu *gpu) {
+bool mu_gpu_await_replays(mu_gpu *gpu, int64_t deadline) {
     mu_ledger *ledger = gpu->ledger;
     if (!gpu->has_captured)
-        return MUSTER_OK;
+        return true;
     int64_t started = mu_now();
     for (int64_t now = started; is_replaying(gpu, started, now) || mu_ledger_in_doubt(ledger);
          now = mu_now()) {
         if (mu_ledger_failure(ledger) != MUSTER_OK)
             break;
+        if (now >= deadline)
+            return false;
         mu_sleep_until(now + MU_MIN(MU_MAX((now - started) / 8, 20 * MU_US), MU_MS));
     }
-    return mu_ledger_failure(ledger) == MUSTER_OK ? MUSTER_OK : mu_ledger_report(ledger, NULL);
+    return true;
 }

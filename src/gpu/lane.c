@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* No bell rings when another lane's turn is settled. */
+/* No bell rings when another lane's turn is settled, or a call has been checked. */
 #define HELD_BACK_NAP_NS MU_MS
 
 int mu_most_in_flight = 128;
@@ -102,7 +102,7 @@ static void serve(mu_lane *lane) {
         if (has_graphs && mu_now() >= next_watch) {
             mu_graphs_watch(lane);
             next_watch = mu_now() + MU_WATCH_NS;
-        } else if (task && !mu_lane_has_room(lane)) {
+        } else if (task && !(mu_lane_has_room(lane) && mu_precheck_passes(task))) {
             mu_lane_sleep(lane, mu_now() + HELD_BACK_NAP_NS);
         } else if (task) {
             lane->busy = true;
@@ -211,10 +211,8 @@ static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
 
 /* The thread's first act is to take the lock, which is held here. */
 static muster_status start_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
-    if (mu_ledger_failure(gpu->ledger) != MUSTER_OK)
-        return mu_ledger_report(gpu->ledger, NULL);
     if (gpu->stopping)
-        return mu_error(MUSTER_ERR_ABORTED, "group %s is closing", gpu->ledger->label);
+        return mu_gpu_refuse_stopped(gpu);
     mu_lane *lane = allocate_lane(gpu, kind, peer);
     if (!lane)
         return mu_out_of_memory();

@@ -1,9 +1,15 @@
-/* Noticing that kernels have ended. */
+/* Noticing that kernels have ended, and that the host backend has heard from the peers. */
 #include "gpu/backend.h"
 
 #include "gpu/ipc/ipc.h"
 
+#include <sched.h>
+
 enum { MOST_AT_ONCE = 1024 };
+/* Peers that keep up answer within microseconds. Sleeping would cost each of them a system call. */
+#define YIELDING_NS (300 * MU_US)
+/* No bell tells of a peer that is only under suspicion. */
+#define LONGEST_SLEEP_NS (50 * MU_MS)
 
 /* An aborted kernel ends like any other, here or on a peer whose garbage it then passes on. So the
  * doubt is looked at after the event, and under the lock that failing takes. */
@@ -80,4 +86,34 @@ bool mu_gpu_poll(void *self) {
     mu_cuda_leave(&gpu->cuda, pushed);
     gpu->polling = false;
     return moved;
+}
+
+static void drive_host(mu_ledger *ledger) {
+    mu_ledger_lock(ledger);
+    mu_ledger_drain(ledger);
+    mu_ledger_unlock(ledger);
+}
+
+muster_status mu_gpu_await_host(mu_gpu *gpu, bool (*reached)(const void *arg), const void *arg,
+                                int64_t deadline) {
+    mu_ledger *ledger = gpu->ledger;
+    for (int64_t started = 0; !reached(arg);) {
+        int64_t now = mu_now();
+        started = started ? started : now;
+        if (gpu->stopping)
+            return mu_error(MUSTER_ERR_ABORTED, "group %s has stopped", ledger->label);
+        if (now >= deadline)
+            return MUSTER_PENDING;
+        bool sleeps = now - started >= YIELDING_NS;
+        mu_bell *bell = ledger->bell;
+        uint32_t ticket = sleeps ? mu_bell_arm(bell) : 0;
+        drive_host(ledger);
+        if (reached(arg) || gpu->stopping || bell != ledger->bell)
+            continue;
+        if (sleeps)
+            mu_bell_sleep(bell, ticket, MU_MIN(deadline, now + LONGEST_SLEEP_NS));
+        else
+            sched_yield();
+    }
+    return MUSTER_OK;
 }

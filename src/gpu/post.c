@@ -2,19 +2,12 @@
 #include "gpu/backend.h"
 
 #include "gpu/ipc/ipc.h"
-#include "op/progress.h"
 
 #include <stdio.h>
 
 #define FP8_COMPUTE_MAJOR 9
-
-/* A unit is the part of a call that is one task. */
-static mu_op *first_unit(const mu_gpu *gpu, mu_op *op) {
-    return op->signature.kind == MU_BATCH && gpu->layout->splits_batches ? op->first_child : op;
-}
-
-#define EACH_UNIT(unit, gpu, op) \
-    for (mu_op * (unit) = first_unit((gpu), (op)); (unit); (unit) = mu_next_entry((op), unit))
+/* How long MUSTER_IN_STREAM waits for the peers on a shared GPU. */
+#define IN_STREAM_WAIT_NS (50 * MU_MS)
 
 static int direction(const mu_op *transfer) {
     return transfer->signature.kind == MU_SEND ? 1 : -1;
@@ -41,20 +34,21 @@ MU_COLD static muster_status refuse_unless_shared(mu_gpu *gpu, muster_status ref
     return mu_ipc_is_chosen(gpu) ? MUSTER_OK : mu_error(refusal, "%s", cause);
 }
 
-static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured) {
+static muster_status check_entry(mu_gpu *gpu, mu_op *entry, bool captured) {
     muster_status refusal = gpu->ipc ? MUSTER_OK : check_nccl_has(gpu, &entry->signature);
     if (refusal != MUSTER_OK)
         MU_TRY(refuse_unless_shared(gpu, refusal));
     if (gpu->layout->check)
         MU_TRY(gpu->layout->check(entry));
     /* Memory that a graph allocates does not exist until the graph runs. */
-    if (captured)
-        return MUSTER_OK;
+    bool must_exist = !captured;
     bool reads = mu_op_in_bytes(entry) > 0;
     if (reads)
-        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->in));
+        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->in, must_exist));
     if (mu_op_out_bytes(entry) > 0 && !(reads && entry->out == entry->in))
-        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->out));
+        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->out, must_exist));
+    if (MU_UNLIKELY(gpu->registered > 0))
+        mu_registrations_sign(gpu, entry);
     return MUSTER_OK;
 }
 
@@ -63,7 +57,7 @@ static muster_status check_entry(mu_gpu *gpu, const mu_op *entry, bool captured)
 static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
     int sends = 0;
     int receives = 0;
-    EACH_UNIT(unit, gpu, op) {
+    MU_EACH_UNIT(unit, gpu, op) {
         if (gpu->layout->lane_kind(unit) == MU_LANE_SELF)
             direction(unit) > 0 ? sends++ : receives++;
     }
@@ -89,13 +83,14 @@ static muster_status prepare_unit(mu_gpu *gpu, mu_op *unit, const mu_capture *ca
 static muster_status prepare(mu_gpu *gpu, mu_op *op) {
     mu_capture capture;
     MU_TRY(mu_cuda_get_capture(&gpu->cuda, op->stream, &capture));
+    op->device.captured = capture.graph != NULL;
     MU_EACH_ENTRY(entry, op)
-        MU_TRY(check_entry(gpu, entry, capture.graph != NULL));
+        MU_TRY(check_entry(gpu, entry, op->device.captured));
     if (!op->has_handle && lacks_own_half(gpu, op, false))
         return mu_error(MUSTER_ERR_INVALID,
                         "a transfer of device memory to oneself needs its other half first: post "
                         "one of them with a work handle, or both in a batch");
-    EACH_UNIT(unit, gpu, op) {
+    MU_EACH_UNIT(unit, gpu, op) {
         unit->stream = op->stream;
         MU_TRY(prepare_unit(gpu, unit, &capture));
     }
@@ -120,7 +115,7 @@ muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op) {
 
 void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op) {
     mu_ledger_lock(gpu->ledger);
-    EACH_UNIT(unit, gpu, op) {
+    MU_EACH_UNIT(unit, gpu, op) {
         if (unit->device.task)
             mu_task_drop(unit->device.task);
     }
@@ -141,7 +136,9 @@ static void join_launch(mu_task *task) {
 
 void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
     uint64_t turn = mu_order_next();
-    EACH_UNIT(unit, gpu, op) {
+    MU_EACH_ENTRY(entry, op)
+        entry->device.order = turn;
+    MU_EACH_UNIT(unit, gpu, op) {
         mu_task *task = unit->device.task;
         task->references++;
         if (mu_lane_uses_nccl(task->lane)) {
@@ -166,7 +163,8 @@ static bool may_submit_here(const mu_task *task) {
            lane->queue.next == &task->link && lane->kind != MU_LANE_SELF &&
            (lane->gpu->ipc ? task->use.awaited_peers : is_connected(task)) &&
            mu_lane_has_room(lane) &&
-           !(mu_lane_uses_nccl(lane) && mu_nccl_needs_own_thread(&lane->gpu->nccl));
+           !(mu_lane_uses_nccl(lane) && mu_nccl_needs_own_thread(&lane->gpu->nccl)) &&
+           mu_precheck_passes(task);
 }
 
 static bool claim_lane(mu_task *task) {
@@ -194,9 +192,12 @@ static void hand_over(mu_task *task) {
 static muster_status start_task(mu_task *task, const mu_op *call) {
     /* The transfers of a batch must not wait for each other on one stream. And NCCL's own thread
      * would take the per-thread stream to mean its own. */
-    bool direct = !call->has_handle && call == task->op && call->stream != MU_STREAM_PER_THREAD;
-    if (direct && task->lane->gpu->ipc)
-        mu_ipc_await_peers(task);
+    bool direct = (!call->has_handle || call->device.in_stream) && call == task->op &&
+                  call->stream != MU_STREAM_PER_THREAD;
+    if (direct && task->lane->gpu->ipc) {
+        int64_t deadline = call->has_handle ? mu_now() + IN_STREAM_WAIT_NS : MU_NEVER;
+        task->use.awaited_peers = mu_ipc_await_check(task, deadline) == MUSTER_OK;
+    }
     if (direct && claim_lane(task)) {
         task->use.direct = true;
         mu_task_submit(task, NULL);
@@ -210,58 +211,23 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
     return MUSTER_OK;
 }
 
-static muster_status await_submission(mu_op *unit) {
-    mu_op *entry = mu_first_entry(unit);
-    mu_op_state state = mu_op_get_state(entry);
-    if (MU_LIKELY(state == MU_SUBMITTED || state == MU_DONE))
-        return MUSTER_OK;
-    return mu_progress_await(entry, MU_SUBMITTED, MU_NEVER);
-}
-
-static bool may_be_waited_for(const void *arg) {
-    const mu_task *task = arg;
-    return !mu_order_overtakes(task->use.turn.number) || task->use.graph || mu_op_is_over(task->op);
-}
-
-/* Returns once the caller may queue work behind the task; see order.h. */
-static muster_status await_place(const mu_task *task) {
-    MU_TRY(await_submission(task->op));
-    if (MU_LIKELY(may_be_waited_for(task)))
-        return MUSTER_OK;
-    mu_progress_until(task->op->ledger, may_be_waited_for, task, MU_NEVER);
-    return await_submission(task->op); /* it may have failed meanwhile */
-}
-
-static muster_status follow(const mu_task *task, mu_stream *stream) {
-    MU_TRY(mu_ipc_await_mark(task, MU_MARK_DONE, stream));
-    return MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitEvent, stream, task->done, 0);
-}
-
 static muster_status launch(mu_gpu *gpu, mu_op *op) {
-    bool captured = false;
-    EACH_UNIT(unit, gpu, op) {
-        captured = unit->device.task->use.graph != NULL;
+    MU_EACH_UNIT(unit, gpu, op) {
         if (unit->device.task->use.place_in_launch == 0)
             MU_TRY(start_task(unit->device.task, op));
         else
             MU_TRY(mu_ipc_ready_follower(unit->device.task));
     }
     /* A capture may end as soon as the call returns, so even with a handle it waits. */
-    if (op->has_handle && (!captured || lacks_own_half(gpu, op, true)))
+    if (op->has_handle &&
+        (!op->device.captured || op->device.in_stream || lacks_own_half(gpu, op, true)))
         return MUSTER_OK;
-    EACH_UNIT(unit, gpu, op) {
-        const mu_task *task = unit->device.task;
-        MU_TRY(await_place(task));
-        if (!op->has_handle && !task->use.direct)
-            MU_TRY(follow(task, op->stream));
+    MU_EACH_UNIT(unit, gpu, op) {
+        MU_TRY(mu_task_await_place(unit->device.task, MU_NEVER));
+        if (!op->has_handle)
+            MU_TRY(mu_task_follow(unit->device.task, op->stream));
     }
     return MUSTER_OK;
-}
-
-static muster_status fail_unless_failed(mu_gpu *gpu, const mu_op *op, muster_status status) {
-    if (mu_ledger_failure(gpu->ledger) == MUSTER_OK)
-        mu_ledger_fail_here(gpu->ledger, status);
-    return mu_ledger_report(gpu->ledger, op);
 }
 
 muster_status mu_gpu_launch(mu_gpu *gpu, mu_op *op) {
@@ -272,47 +238,6 @@ muster_status mu_gpu_launch(mu_gpu *gpu, mu_op *op) {
     mu_cuda_leave(&gpu->cuda, pushed);
     mu_gpu_unprepare(gpu, op);
     if (status != MUSTER_OK)
-        status = fail_unless_failed(gpu, op, status);
+        status = mu_gpu_fail_op(gpu, op, status);
     return op->has_handle ? MUSTER_OK : status;
-}
-
-/* A captured event means something only until its capture ends. */
-static muster_status wait_for_event(const mu_cuda *cuda, const mu_task *task, mu_stream *stream) {
-    mu_capture capture = {0};
-    if (task->use.graph)
-        MU_TRY(mu_cuda_get_capture(cuda, stream, &capture));
-    if (task->use.graph && !capture.graph)
-        return MUSTER_OK;
-    return follow(task, stream);
-}
-
-static muster_status wait_for_task(mu_gpu *gpu, const mu_task *task, mu_stream *stream) {
-    bool pushed = false;
-    MU_TRY(await_place(task));
-    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
-    if (status == MUSTER_OK)
-        status = wait_for_event(&gpu->cuda, task, stream);
-    mu_cuda_leave(&gpu->cuda, pushed);
-    return status == MUSTER_OK ? status : fail_unless_failed(gpu, task->op, status);
-}
-
-static muster_status wait_for_unit(mu_gpu *gpu, mu_op *unit, mu_stream *stream) {
-    mu_ledger_lock(gpu->ledger);
-    mu_task *task = unit->device.task;
-    if (task)
-        task->references++;
-    mu_ledger_unlock(gpu->ledger);
-    if (!task)
-        return await_submission(unit);
-    muster_status status = wait_for_task(gpu, task, stream);
-    mu_ledger_lock(gpu->ledger);
-    mu_task_drop(task);
-    mu_ledger_unlock(gpu->ledger);
-    return status;
-}
-
-muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {
-    EACH_UNIT(unit, gpu, op)
-        MU_TRY(wait_for_unit(gpu, unit, stream));
-    return MUSTER_OK;
 }

@@ -33,7 +33,8 @@ static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int k
 }
 
 muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
-    if (parent->ledger->size == 1 || parent->ipc)
+    /* An abort of the parent would end such a child's kernels unseen, so it starts afresh. */
+    if (parent->ledger->size == 1 || parent->ipc || parent->children_share_aborts)
         return MUSTER_OK;
     muster_status status =
         queue_split(parent, child && child->ledger->size > 1 ? child : NULL, color, key);

@@ -39,11 +39,6 @@ void mu_task_hand_over(mu_task *task) {
     mu_bell_ring_fenced(&task->lane->bell);
 }
 
-static mu_task *follower_of(const mu_task *task) {
-    const mu_op *follower = task->op->device.follower;
-    return follower ? follower->device.task : NULL;
-}
-
 void mu_task_drop(mu_task *task) {
     if (--task->references > 0)
         return;
@@ -84,9 +79,7 @@ static muster_status copy_to_self(const mu_task *receive, const mu_task *send, m
         return mu_error(MUSTER_ERR_MISMATCH,
                         "a send to oneself and its recv must be captured in the same CUDA graph");
     MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, stream, send->ready, 0));
-    /* Unequal sizes fail the check of signatures, which may not have spoken yet. */
-    size_t bytes = MU_MIN(mu_op_out_bytes(receive->op), mu_op_in_bytes(send->op));
-    return mu_cuda_copy(cuda, receive->op->out, send->op->in, bytes, stream);
+    return mu_cuda_copy(cuda, receive->op->out, send->op->in, mu_op_in_bytes(send->op), stream);
 }
 
 static muster_status launch_by_transport(mu_task *task, mu_stream *stream) {
@@ -113,11 +106,16 @@ static muster_status put_on_stream(mu_task *task, mu_task *partner) {
         MU_TRY(mu_ipc_await_mark(task, MU_MARK_READY, stream));
         MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, stream, task->ready, 0));
     }
+    for (mu_task *launched = task; launched; launched = mu_task_follower(launched))
+        MU_TRY(mu_hold_begin(launched));
     MU_TRY(partner ? copy_to_self(task, partner, stream) : launch(task, stream));
+    /* A wait behind a receive on its side stream could hold up the sends of other lanes. */
+    if (task->use.direct || task->lane->kind == MU_LANE_COLLECTIVE)
+        MU_TRY(mu_hold_stream(task, stream));
     MU_TRY(mu_ipc_mark(task, MU_MARK_DONE, stream));
     if (partner)
         MU_TRY(record(cuda, &partner->done, stream));
-    for (mu_task *launched = task; launched; launched = follower_of(launched))
+    for (mu_task *launched = task; launched; launched = mu_task_follower(launched))
         MU_TRY(record(cuda, &launched->done, stream));
     return MUSTER_OK;
 }
@@ -129,6 +127,7 @@ static void leave_queue(mu_task *task) {
     mu_order_settle(&task->use.turn);
     MU_EACH_ENTRY(entry, task->op)
         mu_ledger_mark_submitted(entry);
+    mu_precheck_count(task);
     if (lane->routes)
         lane->routes[task->use.route / 2 % MU_ROUTE_COUNT] = task->use.route;
     if (task->use.graph) {
@@ -149,7 +148,7 @@ void mu_task_submit(mu_task *task, mu_task *partner) {
     mu_ledger_lock(ledger);
     if (status == MUSTER_OK && partner)
         leave_queue(partner);
-    for (mu_task *next = task; next && status == MUSTER_OK; next = follower_of(next))
+    for (mu_task *next = task; next && status == MUSTER_OK; next = mu_task_follower(next))
         leave_queue(next);
     if (task->use.handed_over)
         mu_ledger_wake(ledger);

@@ -42,7 +42,7 @@ static void interrupt(mu_lane *lane) {
 static void *rescue(void *arg) {
     mu_lane *lane = arg;
     mu_gpu *gpu = lane->gpu;
-    mu_health_await_informed(gpu->health);
+    mu_gpu_await_release(gpu);
     int64_t patience = gpu->nccl.blocking ? BLOCKING_PATIENCE_NS : POLLING_PATIENCE_NS;
     /* A lane that is being set up may yet get a communicator, and stick in its handshake. */
     while (!await_idle(lane, mu_now() + patience)) {
@@ -112,7 +112,7 @@ static void free_resources(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     if (lane->kind == MU_LANE_COLLECTIVE)
         mu_registrations_clear(gpu, false);
-    mu_graphs_free_words(lane);
+    mu_lane_free_words(lane);
     if (lane->stream)
         gpu->cuda.cuStreamDestroy_v2(lane->stream);
     if (lane->leftover)
@@ -132,10 +132,8 @@ bool mu_lane_tear_down(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     await_exit(lane);
     cancel_splits(lane);
+    mu_gpu_await_release(gpu);
     bool failed = mu_ledger_failure(gpu->ledger) != MUSTER_OK;
-    /* Aborted kernels feed their peers garbage, so the peers must first know not to trust it. */
-    if (failed)
-        mu_health_await_informed(gpu->health);
     mu_thread_join(&lane->rescuer);
     if (lane->kind == MU_LANE_COLLECTIVE)
         claim_inheritance(lane);
@@ -192,8 +190,6 @@ static void await_splits(mu_gpu *gpu, int64_t deadline) {
 
 void mu_gpu_stop(mu_gpu *gpu, int64_t deadline) {
     await_splits(gpu, deadline);
-    if (mu_ledger_failure(gpu->ledger) != MUSTER_OK)
-        mu_health_await_informed(gpu->health);
     mu_ledger_lock(gpu->ledger);
     mu_gpu_stop_lanes(gpu);
     mu_ledger_unlock(gpu->ledger);

@@ -143,7 +143,6 @@ muster_status muster_coalesce(muster_group *group, const muster_collective *coll
 }
 
 static muster_status check_registration(const muster_group *group, const void *data) {
-    MU_TRY(mu_group_check(group));
     if (!group->gpu)
         return mu_error(MUSTER_ERR_UNSUPPORTED, "only a GPU group registers buffers");
     MU_TRY(mu_mixed_refuse(group, "registered buffer"));
@@ -151,11 +150,13 @@ static muster_status check_registration(const muster_group *group, const void *d
 }
 
 muster_status muster_buffer_register(muster_group *group, void *data, size_t bytes) {
+    MU_GROUP_GUARD(group);
     MU_TRY(check_registration(group, data));
-    return mu_gpu_register(group->gpu, data, bytes);
+    return mu_group_return(group, mu_gpu_register(group->gpu, data, bytes));
 }
 
 muster_status muster_buffer_deregister(muster_group *group, void *data) {
+    MU_GROUP_GUARD(group);
     MU_TRY(check_registration(group, data));
-    return mu_gpu_deregister(group->gpu, data);
+    return mu_group_return(group, mu_gpu_deregister(group->gpu, data));
 }

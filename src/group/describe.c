@@ -16,7 +16,8 @@
 
 static muster_status read_call(const muster_group *group, const muster_call *call, mu_op *op) {
     mu_kind kind = op->signature.kind;
-    REFUSE_IF(call->flags & ~MUSTER_HOST_BUFFERS, "flags 0x%x hold an unknown one", call->flags);
+    REFUSE_IF(call->flags & ~(MUSTER_HOST_BUFFERS | MUSTER_IN_STREAM),
+              "flags 0x%x hold an unknown one", call->flags);
     REFUSE_IF(call->timeout_ms < 0, "timeout_ms is negative");
     REFUSE_IF(call->tag != 0 && !mu_kind_is_transfer(kind), "only a lone send or recv takes a tag");
     REFUSE_IF(call->source && kind != MU_RECV, "only a lone recv takes a source");
@@ -26,6 +27,9 @@ static muster_status read_call(const muster_group *group, const muster_call *cal
         MU_TRY(mu_mixed_refuse(group, "host buffers"));
     REFUSE_IF(call->stream && !mu_op_on_device(op), "host buffers take no stream");
     op->has_handle = call->work != NULL;
+    op->device.in_stream = call->flags & MUSTER_IN_STREAM;
+    REFUSE_IF(op->device.in_stream && !(op->has_handle && mu_op_on_device(op)),
+              "MUSTER_IN_STREAM is for device memory, with a work handle");
     op->source = call->source;
     op->stream = call->stream;
     op->timeout_ns = call->timeout_ms ? mu_ms_to_ns(call->timeout_ms) : group->ledger.timeout_ns;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "gpu/gpu.h"
+#include "group/failure.h"
 #include "host/host.h"
 #include "store/rendezvous.h"
 
@@ -26,6 +27,11 @@ struct muster_group {
     mu_gpu *gpu; /* NULL for a CPU group */
     mu_health *health;
     unsigned fork_generation;
+    _Atomic int calls;  /* that are under way, and one more until close has finished */
+    bool closed;        /* to new operations; under the ledger's lock */
+    mu_list in_process; /* these two belong to process.c */
+    uint64_t serial;
+    mu_failure failure;
     mu_rendezvous *rendezvous;
     mu_thread former;
     mu_op *opening;    /* pending until the group has formed */
@@ -56,10 +62,47 @@ static inline muster_status mu_group_check(const muster_group *group) {
     return MUSTER_OK;
 }
 
+/* Frees what calls may use besides the ledger's memory, once the last has left a closed group. */
+MU_COLD void mu_group_retire(muster_group *group);
+
+static inline muster_group *mu_group_enter(muster_group *group) {
+    atomic_fetch_add_explicit(&group->calls, 1, memory_order_relaxed);
+    return group;
+}
+
+static inline void mu_group_leave(muster_group *const *group) {
+    if (MU_UNLIKELY(atomic_fetch_sub(&(*group)->calls, 1) == 1))
+        mu_group_retire(*group);
+}
+
+/* Keeps a checked group until the function returns, though another thread may close it. */
+#define MU_GROUP_KEEP(group)                                                    \
+    muster_group *const kept __attribute__((cleanup(mu_group_leave), unused)) = \
+        mu_group_enter(group)
+
+/* How every call on a group begins. */
+#define MU_GROUP_GUARD(group)      \
+    MU_TRY(mu_group_check(group)); \
+    MU_GROUP_KEEP(group)
+
+/* With the ledger's lock. */
+static inline bool mu_group_takes_operations(const muster_group *group) {
+    return !mu_ledger_failure(&group->ledger) && !group->closed;
+}
+
+/* The error for an operation that it does not take. */
+static inline muster_status mu_group_refuse(const muster_group *group, const mu_op *op) {
+    if (mu_ledger_failure(&group->ledger))
+        return mu_ledger_report(&group->ledger, op);
+    return mu_error(MUSTER_ERR_INVALID, "another thread has closed group %s", group->ledger.label);
+}
+
 /* Every error that broke the group passes through here on its way to the program. */
 static inline muster_status mu_group_return(muster_group *group, muster_status status) {
-    if (MU_UNLIKELY(status >= MUSTER_ERR_MISMATCH))
+    if (MU_UNLIKELY(status >= MUSTER_ERR_MISMATCH)) {
+        mu_failure_note_told(&group->failure);
         mu_health_await_dump(group->health);
+    }
     return status;
 }
 

@@ -83,7 +83,7 @@ muster_status muster_group_grow(muster_group *group, int new_size, muster_group 
     if (!grown)
         return mu_error(MUSTER_ERR_INVALID, "the place for the grown group is NULL");
     *grown = NULL;
-    MU_TRY(mu_group_check(group));
+    MU_GROUP_GUARD(group);
     MU_TRY(mu_mixed_refuse(group, "grow"));
     if (new_size < group->ledger.size || new_size > MOST_RANKS)
         return mu_error(MUSTER_ERR_INVALID, "new_size must be from %d to %d, not %d",

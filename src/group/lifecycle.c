@@ -1,6 +1,8 @@
 /* A group from open to close. */
 #include "base/clock.h"
+#include "group/flush.h"
 #include "group/options.h"
+#include "group/process.h"
 #include "op/callback.h"
 #include "op/progress.h"
 
@@ -38,12 +40,15 @@ static muster_status post_opening(muster_group *group) {
 static muster_status create_layers(muster_group *group) {
     mu_ledger *ledger = &group->ledger;
     MU_TRY(mu_ledger_init(ledger, destroy));
+    mu_failure_init(group);
     MU_TRY(post_opening(group));
     MU_TRY(mu_health_create(ledger, &group->health));
     MU_TRY(mu_host_create(ledger, group->health, &group->host));
     if (group->traits.has_gpu)
         MU_TRY(mu_gpu_create(ledger, group->health, &group->traits.gpu, &group->gpu));
-    return mu_health_start(group->health);
+    MU_TRY(mu_health_start(group->health));
+    mu_process_add(group);
+    return MUSTER_OK;
 }
 
 muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous, int rank,
@@ -51,6 +56,8 @@ muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous
     muster_group *self = *group = calloc(1, sizeof *self);
     if (!self)
         return mu_out_of_memory();
+    self->calls = 1;
+    mu_list_init(&self->in_process);
     self->traits = *traits;
     self->rendezvous = mu_rendezvous_retain(rendezvous);
     self->ledger.rank = rank;
@@ -78,56 +85,17 @@ muster_status muster_group_open(const muster_options *options, muster_group **gr
 }
 
 muster_status muster_group_ready(muster_group *group, int64_t wait_ms) {
-    MU_TRY(mu_group_check(group));
-    mu_ledger_retain(&group->ledger);
+    MU_GROUP_GUARD(group);
     muster_status status = mu_progress_await(group->opening, MU_DONE, mu_deadline_in(wait_ms));
     if (mu_ledger_failure(&group->ledger))
         status = mu_group_return(group, mu_ledger_report(&group->ledger, NULL));
-    mu_ledger_release(&group->ledger);
-    return status;
-}
-
-typedef struct backlog {
-    const mu_ledger *ledger;
-    uint64_t last_record;
-} backlog;
-
-static bool is_cleared(const void *arg) {
-    const backlog *posted = arg;
-    return posted->ledger->records_over >= posted->last_record;
-}
-
-static muster_status flush(muster_group *group) {
-    mu_ledger *ledger = &group->ledger;
-    mu_ledger_lock(ledger);
-    backlog posted = {ledger, ledger->records_written};
-    MU_LIST_EACH(node, &ledger->pending) {
-        MU_CONTAINER(node, mu_op, in_ledger)->awaited = true;
-    }
-    mu_ledger_unlock(ledger);
-    mu_progress_until(ledger, is_cleared, &posted, MU_NEVER);
-    if (group->gpu && !mu_ledger_failure(ledger))
-        MU_TRY(mu_gpu_flush(group->gpu));
-    if (!mu_ledger_failure(ledger))
-        return MUSTER_OK;
-    muster_status status = mu_ledger_report(ledger, NULL);
-    if (ledger->unfinished[0])
-        mu_error_set("%s (left unfinished here: %s)", muster_last_error(), ledger->unfinished);
-    return status;
-}
-
-muster_status muster_group_flush(muster_group *group) {
-    MU_TRY(mu_group_check(group));
-    mu_ledger_retain(&group->ledger);
-    muster_status status = mu_group_return(group, flush(group));
-    mu_ledger_release(&group->ledger);
     return status;
 }
 
 muster_status muster_group_abort(muster_group *group, const char *reason) {
     mu_verdict verdict = {.status = MUSTER_ERR_ABORTED};
     mu_text text = MU_TEXT(verdict.text);
-    MU_TRY(mu_group_check(group));
+    MU_GROUP_GUARD(group);
     mu_text_add(&text, "rank %d aborted the group", group->ledger.rank);
     if (reason) {
         mu_text_add(&text, ": ");
@@ -136,7 +104,7 @@ muster_status muster_group_abort(muster_group *group, const char *reason) {
     mu_ledger_lock(&group->ledger);
     mu_ledger_fail_locked(&group->ledger, &verdict);
     mu_ledger_unlock(&group->ledger);
-    mu_health_await_dump(group->health);
+    mu_group_return(group, MUSTER_ERR_ABORTED);
     return MUSTER_OK;
 }
 
@@ -154,6 +122,11 @@ static void collect(errors *all, muster_status status) {
     all->status = all->status == MUSTER_OK ? status : all->status;
 }
 
+void mu_group_retire(muster_group *group) {
+    mu_rendezvous_release(group->rendezvous);
+    mu_ledger_release(&group->ledger);
+}
+
 static muster_status tear_down(muster_group *group, muster_status status, int64_t deadline) {
     mu_ledger *ledger = &group->ledger;
     errors all = {MUSTER_OK, ""};
@@ -162,6 +135,8 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
     mu_thread_join_until(&group->former, mu_now() + TIME_TO_TEAR_DOWN);
     if (group->gpu)
         mu_gpu_stop(group->gpu, deadline);
+    mu_failure_finish(group, deadline);
+    mu_process_remove(group);
     if (group->host)
         collect(&all, mu_host_close(group->host, deadline));
     /* The peers hear of the close before NCCL's connections end, or they would see an error. */
@@ -170,8 +145,7 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
         collect(&all, mu_gpu_close(group->gpu, deadline));
     mu_progress_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
     mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
-    mu_rendezvous_release(group->rendezvous);
-    mu_ledger_release(ledger);
+    mu_group_leave(&group);
     return all.status == MUSTER_OK ? MUSTER_OK : mu_error(all.status, "%s", all.sentences);
 }
 
@@ -189,5 +163,10 @@ muster_status muster_group_close(muster_group *group) {
         return MUSTER_OK;
     MU_TRY(mu_group_check(group));
     int64_t deadline = mu_now() + group->ledger.timeout_ns;
-    return tear_down(group, flush(group), deadline);
+    /* Callbacks may post during the first flush. The second is for what they did post. */
+    mu_group_flush(group, MU_NEVER);
+    mu_ledger_lock(&group->ledger);
+    group->closed = true;
+    mu_ledger_unlock(&group->ledger);
+    return tear_down(group, mu_group_flush(group, MU_NEVER), deadline);
 }

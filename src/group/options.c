@@ -52,6 +52,7 @@ static muster_status read_gpu_options(const muster_options *options, mu_traits *
     traits->gpu.min_ctas = options->min_ctas;
     traits->gpu.max_ctas = options->max_ctas;
     traits->gpu.high_priority = options->flags & MUSTER_HIGH_PRIORITY;
+    traits->gpu.guards_streams = options->flags & MUSTER_GUARD_STREAMS;
     if (options->min_ctas < 0 || options->max_ctas < 0 ||
         (options->max_ctas > 0 && options->min_ctas > options->max_ctas))
         return mu_error(MUSTER_ERR_INVALID, "min_ctas %d and max_ctas %d are no range",
@@ -71,7 +72,8 @@ static muster_status read_options(const muster_options *given, muster_options *o
     if (options->timeout_ms < 0)
         return mu_error(MUSTER_ERR_INVALID,
                         "timeout_ms is negative; every operation has a deadline, however far");
-    if (options->flags & ~(MUSTER_CHECK_NAN | MUSTER_HIGH_PRIORITY | MU_MIXED_FLAGS))
+    if (options->flags &
+        ~(MUSTER_CHECK_NAN | MUSTER_HIGH_PRIORITY | MUSTER_GUARD_STREAMS | MU_MIXED_FLAGS))
         return mu_error(MUSTER_ERR_INVALID, "flags 0x%x hold an unknown option", options->flags);
     if (options->name && strlen(options->name) >= MU_NAME_CAPACITY)
         return mu_error(MUSTER_ERR_INVALID, "the name is longer than %d bytes",

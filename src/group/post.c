@@ -20,9 +20,9 @@ static inline void submit_to_host(muster_group *group, mu_op *op) {
 static muster_status run_on_host(muster_group *group, mu_op *op) {
     mu_ledger *ledger = &group->ledger;
     mu_ledger_lock(ledger);
-    if (MU_UNLIKELY(mu_ledger_failure(ledger))) {
+    if (MU_UNLIKELY(!mu_group_takes_operations(group))) {
         mu_ledger_unlock(ledger);
-        return mu_group_return(group, mu_ledger_report(ledger, op));
+        return mu_group_return(group, mu_group_refuse(group, op));
     }
     mu_ledger_post(ledger, op, 1);
     submit_to_host(group, op);
@@ -75,17 +75,19 @@ static muster_status post_pooled(muster_group *group, mu_op *root, int children)
     if (on_device)
         MU_TRY(mu_gpu_prepare(group->gpu, root));
     mu_ledger_lock(ledger);
-    muster_status status = mu_ledger_failure(ledger);
-    if (status == MUSTER_OK && (on_device || root->has_handle))
+    bool is_taken = mu_group_takes_operations(group);
+    muster_status status = MUSTER_OK;
+    if (is_taken && (on_device || root->has_handle))
         status = mu_progress_start(ledger);
-    if (status == MUSTER_OK)
+    if (is_taken && status == MUSTER_OK)
         post_family(group, root, children);
     mu_ledger_unlock(ledger);
-    if (MU_UNLIKELY(status != MUSTER_OK)) {
-        mu_ledger_fail_here(ledger, status);
+    if (MU_UNLIKELY(!is_taken || status != MUSTER_OK)) {
+        if (is_taken)
+            mu_ledger_fail_here(ledger, status);
         if (on_device)
             mu_gpu_unprepare(group->gpu, root);
-        return mu_ledger_report(ledger, root);
+        return mu_group_refuse(group, root);
     }
     if (on_device)
         return mu_gpu_launch(group->gpu, root);
@@ -105,12 +107,11 @@ static muster_status hand_over(muster_group *group, mu_op *root, muster_status s
     return status;
 }
 
-static inline muster_status begin_call(muster_group *group, const muster_call *given,
-                                       muster_call *call) {
+static inline muster_status read_call(const muster_call *given, muster_call *call) {
     MU_TRY(mu_call_read(given, call));
     if (call->work)
         *call->work = NULL;
-    return mu_group_check(group);
+    return MUSTER_OK;
 }
 
 muster_status mu_post(muster_group *group, const mu_arguments *arguments,
@@ -118,7 +119,8 @@ muster_status mu_post(muster_group *group, const mu_arguments *arguments,
     muster_call call;
     mu_op op;
     mu_op *pooled = NULL;
-    MU_TRY(begin_call(group, given, &call));
+    MU_TRY(read_call(given, &call));
+    MU_GROUP_GUARD(group);
     MU_TRY(mu_describe(group, arguments, &call, &op));
     if (!op.has_handle && !mu_op_on_device(&op)) {
         muster_status status = run_on_host(group, &op);
@@ -156,7 +158,8 @@ muster_status mu_post_list(muster_group *group, const mu_list_call *list,
     muster_call call;
     mu_op parent;
     mu_op *root = NULL;
-    MU_TRY(begin_call(group, given, &call));
+    MU_TRY(read_call(given, &call));
+    MU_GROUP_GUARD(group);
     if (list->length > LONGEST_LIST || (list->length > 0 && !list->entries))
         return mu_error(MUSTER_ERR_INVALID, "the list is NULL, or has more than %d entries",
                         LONGEST_LIST);

@@ -14,7 +14,10 @@ int muster_group_size(const muster_group *group) {
 }
 
 int muster_group_device(const muster_group *group) {
-    return group && group->gpu ? mu_gpu_ordinal(group->gpu) : -1;
+    if (!group || !group->gpu)
+        return -1;
+    MU_GROUP_KEEP((muster_group *)group);
+    return mu_gpu_ordinal(group->gpu);
 }
 
 static bool has_rank(const muster_group *group, int rank) {
@@ -28,14 +31,22 @@ int muster_group_parent_rank(const muster_group *group, int rank) {
 const char *muster_group_transport(muster_group *group, int peer) {
     if (mu_group_check(group) != MUSTER_OK || !has_rank(group, peer))
         return "none";
+    MU_GROUP_KEEP(group);
     mu_ledger_lock(&group->ledger);
     const char *name = mu_host_transport(group->host, peer);
     mu_ledger_unlock(&group->ledger);
     return name;
 }
 
+const char *muster_group_device_transport(muster_group *group) {
+    if (mu_group_check(group) != MUSTER_OK || !group->gpu)
+        return "none";
+    MU_GROUP_KEEP(group);
+    return mu_gpu_transport(group->gpu);
+}
+
 muster_status muster_group_dump(muster_group *group, const char *directory) {
-    MU_TRY(mu_group_check(group));
+    MU_GROUP_GUARD(group);
     directory = directory ? directory : group->traits.settings.trace_dir;
     if (!*directory)
         return mu_error(MUSTER_ERR_INVALID,

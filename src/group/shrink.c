@@ -9,6 +9,7 @@ int muster_group_lost(muster_group *group, int *ranks, int capacity) {
     int lost = 0;
     if (mu_group_check(group) != MUSTER_OK)
         return -1;
+    MU_GROUP_KEEP(group);
     for (int rank = 0; rank < group->ledger.size; rank++) {
         if (!mu_health_is_gone(group->health, rank))
             continue;
@@ -63,7 +64,7 @@ muster_status muster_group_shrink(muster_group *group, int min_size, muster_grou
     if (!survivors)
         return mu_error(MUSTER_ERR_INVALID, "the place for the survivors is NULL");
     *survivors = NULL;
-    MU_TRY(mu_group_check(group));
+    MU_GROUP_GUARD(group);
     MU_TRY(mu_mixed_refuse(group, "shrink"));
     if (min_size < 0 || min_size > group->ledger.size)
         return mu_error(MUSTER_ERR_INVALID, "min_size %d cannot be met by a group of %d", min_size,

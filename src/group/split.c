@@ -63,7 +63,7 @@ muster_status muster_group_split(muster_group *group, int color, int key, muster
     if (!child)
         return mu_error(MUSTER_ERR_INVALID, "the place for the child is NULL");
     *child = NULL;
-    MU_TRY(mu_group_check(group));
+    MU_GROUP_GUARD(group);
     MU_TRY(mu_mixed_refuse(group, "split"));
     if (color < MUSTER_NO_COLOR)
         return mu_error(MUSTER_ERR_INVALID, "color %d is negative, and not MUSTER_NO_COLOR", color);

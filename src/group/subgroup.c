@@ -102,8 +102,8 @@ static muster_status create_child(gathering *self, muster_group *group, const in
     mu_traits traits;
     mu_text name = mu_traits_inherit(&traits, group);
     mu_text_add(&name, "sub%04x", (unsigned)(self->own.list_digest & 0xffff));
-    if (mu_ledger_failure(&group->ledger))
-        return mu_ledger_report(&group->ledger, NULL);
+    if (mu_op_is_over(&self->swap.op))
+        return mu_group_refuse(group, NULL);
     self->members = calloc(self->length, sizeof *self->members);
     if (!self->members)
         return mu_out_of_memory();
@@ -121,7 +121,7 @@ muster_status muster_group_subgroup(muster_group *group, const int *ranks, int l
                                     muster_group **child) {
     if (child)
         *child = NULL;
-    MU_TRY(mu_group_check(group));
+    MU_GROUP_GUARD(group);
     MU_TRY(mu_mixed_refuse(group, "subgroup"));
     if (!child || !ranks || length < 1 || length > group->ledger.size)
         return mu_error(MUSTER_ERR_INVALID,

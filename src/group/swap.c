@@ -19,7 +19,7 @@ void mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature) {
     op->has_handle = !collective; /* its caller does not wait for it */
     mu_ledger_lock(ledger);
     ledger->references++;
-    if (mu_ledger_failure(ledger)) {
+    if (!mu_group_takes_operations(group)) {
         op->state = MU_FAILED;
     } else {
         mu_ledger_post(ledger, op, 1 + collective);
@@ -34,13 +34,13 @@ void mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature) {
 muster_status mu_swap_await(mu_swap *swap) {
     mu_op *op = &swap->op;
     mu_progress_until(op->ledger, can_swap, op, MU_NEVER);
-    return mu_op_is_over(op) ? mu_ledger_report(op->ledger, op) : MUSTER_OK;
+    return mu_op_is_over(op) ? mu_group_refuse(swap->group, op) : MUSTER_OK;
 }
 
 /* A failure that comes after the swap is the parent's alone: the child needs nothing more of it. */
 muster_status mu_swap_end(mu_swap *swap, muster_status status) {
     mu_ledger *ledger = &swap->group->ledger;
-    if (status != MUSTER_OK) {
+    if (status != MUSTER_OK && (mu_ledger_failure(ledger) || !mu_op_is_over(&swap->op))) {
         mu_ledger_fail_here(ledger, status);
         status = mu_group_return(swap->group, mu_ledger_report(ledger, &swap->op));
     }

@@ -28,6 +28,18 @@ muster_status muster_work_wait_stream(muster_work *work, void *stream) {
     return mu_group_return(group_of(work), mu_gpu_wait_stream(group_of(work)->gpu, work, stream));
 }
 
+muster_status muster_work_wait_queued(muster_work *work, int64_t wait_ms) {
+    MU_TRY(check_work(work));
+    if (!mu_op_on_device(work))
+        return muster_work_wait(work, wait_ms);
+    return mu_group_return(group_of(work),
+                           mu_gpu_wait_queued(group_of(work)->gpu, work, mu_deadline_in(wait_ms)));
+}
+
+int muster_work_is_captured(const muster_work *work) {
+    return work && work->device.captured;
+}
+
 muster_status muster_work_on_done(muster_work *work, void (*done)(muster_status, void *),
                                   void *arg) {
     MU_TRY(check_work(work));

@@ -208,6 +208,8 @@ static muster_status explain_failure(mu_health *health) {
     const mu_ledger *ledger = health->ledger;
     if (health->agreement.accepted.failed || health->agreement.committed.failed)
         return mu_out_of_memory();
+    if (health->stopping)
+        return mu_error(MUSTER_ERR_ABORTED, "another thread has closed it");
     /* The last cards may have come since the rank left for the lack of them. */
     bool left_early = mu_members_standing(health, ledger->rank) == MU_CLOSED &&
                       mu_now() < health->agreement.deadline;

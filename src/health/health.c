@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/log.h"
 #include "health/dump.h"
+#include "health/informed.h"
 #include "health/state.h"
 
 #include <errno.h>
@@ -19,7 +20,9 @@ static bool receive(void *arg, int peer, mu_note *note) {
     case MU_NOTE_GONE:
         return mu_members_receive_gone(health, note);
     case MU_NOTE_VERDICT:
-        return mu_members_receive_verdict(health, peer, note);
+        return mu_members_receive_verdict(health, note);
+    case MU_NOTE_INFORMED:
+        return mu_informed_receive(health, note);
     case MU_NOTE_MAIL:
     case MU_NOTE_TOPIC:
         return mu_mailbox_receive(health, peer, note);
@@ -105,6 +108,7 @@ static int64_t take_turn(mu_health *health, int64_t until) {
     report_trouble(health);
     mu_mailbox_deliver_topics(&health->mailbox);
     mu_members_mend_ring(health);
+    mu_informed_step(health);
     mu_agreement_step(health);
     mu_inspection_step(health, has_caller);
     int64_t next = mu_watchdog_look(health);
@@ -126,6 +130,7 @@ static void *run(void *arg) {
     }
     mu_inspection_close(&health->inspection);
     mu_members_say_goodbye(health);
+    mu_agreement_step(health); /* ends a shrink that another thread is in */
     mu_links_close(&health->links);
     return NULL;
 }
@@ -146,7 +151,8 @@ muster_status mu_health_create(mu_ledger *ledger, mu_health **health) {
     self->members.successor = (ledger->rank + 1) % ledger->size;
     self->members.ranks = calloc(ledger->size, sizeof *self->members.ranks);
     self->inquiry.askers = calloc(ledger->size, sizeof *self->inquiry.askers);
-    if (!self->members.ranks || !self->inquiry.askers)
+    self->members.levels = malloc(ledger->size);
+    if (!self->members.ranks || !self->members.levels || !self->inquiry.askers)
         return mu_out_of_memory();
     self->failure_fd = mu_event_open();
     if (self->failure_fd < 0)
@@ -183,5 +189,6 @@ void mu_health_destroy(mu_health *health) {
     free(health->inquiry.askers);
     free(health->inquiry.positions);
     free(health->members.ranks);
+    free(health->members.levels);
     free(health);
 }

@@ -45,8 +45,11 @@ muster_status mu_health_broadcast(mu_health *health, const int *members, int cou
 const mu_card *mu_health_card(const mu_health *health, int rank);
 /* Whether the rank has closed or is lost. */
 bool mu_health_is_gone(const mu_health *health, int rank);
-/* After a failure, waits briefly until the ranks on other machines have heard of it. */
-void mu_health_await_informed(mu_health *health);
+/* After a failure, from one thread: how far this rank is informed; see informed.h. */
+#define MU_FULLY_INFORMED 8
+void mu_health_set_informed(mu_health *health, int level);
+/* The lowest level among the ranks that this one can still reach, itself included. */
+int mu_health_least_informed(const mu_health *health);
 /* After a failure, waits briefly for the recorder's dump, in case the program exits at once. */
 void mu_health_await_dump(mu_health *health);
 /* Readable once the group has failed: the `cancel_fd` of whatever blocks on its behalf. */

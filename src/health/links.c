@@ -217,17 +217,6 @@ void mu_links_flush(mu_links *links) {
         mu_links_wake(links);
 }
 
-bool mu_links_any(mu_links *links, bool (*chosen)(int rank, const void *arg), const void *arg) {
-    bool found = false;
-    mu_lock_take(&links->lock);
-    for (size_t i = 0; i < mu_links_count(links) && !found; i++) {
-        int peer = mu_links_all(links)[i]->peer;
-        found = peer != MU_STRANGER && chosen(peer, arg);
-    }
-    mu_lock_drop(&links->lock);
-    return found;
-}
-
 void mu_links_shun(mu_links *links, int peer) {
     mu_lock_take(&links->lock);
     links->shunned[peer] = true;

@@ -64,8 +64,6 @@ void mu_links_flood(mu_links *links, const mu_note *note);
  * that it announced. */
 void mu_links_announce(mu_links *links, const mu_note *note);
 void mu_links_flush(mu_links *links);
-/* Whether a link to a rank that `chosen` picks is open. */
-bool mu_links_any(mu_links *links, bool (*chosen)(int rank, const void *arg), const void *arg);
 /* Ends mu_links_serve early. */
 void mu_links_wake(mu_links *links);
 

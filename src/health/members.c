@@ -1,8 +1,6 @@
 #include "base/clock.h"
 #include "health/state.h"
 
-#define LONGEST_WAIT_TO_INFORM (200 * MU_MS)
-
 /* For a lost rank the sentence follows, since not all who hear of it may have its card. */
 typedef struct gone_note {
     int32_t rank;
@@ -142,7 +140,7 @@ void mu_members_announce_verdict(mu_health *health) {
     mu_links_flush(&health->links);
 }
 
-bool mu_members_receive_verdict(mu_health *health, int peer, mu_note *note) {
+bool mu_members_receive_verdict(mu_health *health, mu_note *note) {
     mu_verdict verdict = {0};
     if (!mu_note_take(note, &verdict, offsetof(mu_verdict, text)) ||
         verdict.status < MUSTER_ERR_MISMATCH || verdict.status > MUSTER_ERR_SYSTEM)
@@ -151,19 +149,5 @@ bool mu_members_receive_verdict(mu_health *health, int peer, mu_note *note) {
     copy_sentence(verdict.text, sizeof verdict.text, note->rest, note->rest_length);
     if (!mu_ledger_failure(health->ledger))
         mu_members_conclude(health, &verdict);
-    health->members.ranks[peer].informed = true;
     return true;
-}
-
-static bool is_uninformed(int rank, const void *arg) {
-    const mu_health *health = arg;
-    const mu_card *cards = health->links.cards;
-    return !mu_health_is_gone(health, rank) && !health->members.ranks[rank].informed &&
-           cards[rank].machine != cards[health->ledger->rank].machine;
-}
-
-void mu_health_await_informed(mu_health *health) {
-    int64_t deadline = mu_now() + LONGEST_WAIT_TO_INFORM;
-    while (mu_links_any(&health->links, is_uninformed, health) && mu_now() < deadline)
-        mu_sleep_until(mu_now() + MU_MS);
 }

@@ -18,21 +18,23 @@ typedef enum mu_loss { MU_DIED, MU_FELL_SILENT, MU_ABSENT_FROM_SHRINK } mu_loss;
 
 typedef struct mu_member {
     _Atomic mu_standing standing;
-    _Atomic bool seen_dead; /* set by any thread */
-    _Atomic bool informed;  /* it has sent us the group's verdict */
-    uint64_t collectives;   /* that it finished before it closed */
+    _Atomic bool seen_dead;   /* set by any thread */
+    _Atomic uint8_t informed; /* see informed.h */
+    uint64_t collectives;     /* that it finished before it closed */
     int64_t gone_ns;
 } mu_member;
 
 typedef struct mu_members {
     mu_member *ranks;
     _Atomic bool has_unread_deaths;
+    _Atomic bool has_informed_news;
+    uint8_t *levels; /* room for a note of how far each rank is informed */
     int gone;
     int successor; /* the next rank present, when the ring was last checked */
 } mu_members;
 
 bool mu_members_receive_gone(mu_health *health, mu_note *note);
-bool mu_members_receive_verdict(mu_health *health, int peer, mu_note *note);
+bool mu_members_receive_verdict(mu_health *health, mu_note *note);
 void mu_members_link_ended(mu_health *health, int peer, mu_link_end end);
 void mu_members_declare_lost(mu_health *health, int rank, mu_loss loss);
 void mu_members_read_deaths(mu_health *health);

@@ -22,6 +22,7 @@ typedef enum mu_note_type {
     MU_NOTE_PROPOSE,
     MU_NOTE_ACCEPT,
     MU_NOTE_COMMIT,
+    MU_NOTE_INFORMED,
     MU_NOTE_TYPE_COUNT
 } mu_note_type;
 

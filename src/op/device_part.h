@@ -2,7 +2,13 @@
 #ifndef MU_OP_DEVICE_PART_H
 #define MU_OP_DEVICE_PART_H
 
+#include <stdbool.h>
+#include <stdint.h>
+
 typedef struct mu_device_part {
+    uint64_t order; /* its place among the device calls of all the process's groups */
+    bool in_stream; /* MUSTER_IN_STREAM */
+    bool captured;
     /* NULL again once the task is back in its pool. A coalesced list has one, in the parent; a
      * batch has one in each child. */
     struct mu_task *task;

@@ -221,7 +221,7 @@ static void note_unfinished(mu_ledger *ledger) {
 }
 
 void mu_ledger_fail_locked(mu_ledger *ledger, const mu_verdict *verdict) {
-    const mu_engine *engines[] = {&ledger->health, &ledger->host, &ledger->device};
+    const mu_engine *engines[] = {&ledger->health, &ledger->host, &ledger->device, &ledger->group};
     if (mu_ledger_failure(ledger))
         return;
     ledger->verdict = *verdict;

@@ -74,6 +74,7 @@ struct mu_ledger {
     mu_engine host;
     mu_engine device;
     mu_engine health;
+    mu_engine group;
 
     _Atomic bool set_up; /* on this rank; before that no other can have formed */
     _Atomic bool formed;
@@ -144,6 +145,8 @@ static inline bool mu_ledger_in_doubt(const mu_ledger *ledger) {
 
 /* Makes the verdict this thread's last error, and returns its status. `op` may be NULL. */
 muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op);
+/* The same for the whole group, with what was pending here when it broke. */
+muster_status mu_ledger_report_unfinished(const mu_ledger *ledger);
 /* Wakes whoever waits in mu_progress_until, to look again. */
 void mu_ledger_wake(mu_ledger *ledger);
 

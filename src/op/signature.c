@@ -100,6 +100,12 @@ static void add_data_difference(mu_text *text, const mu_signature *mine,
                     (unsigned)(mine->digest & 0xffff));
 }
 
+static const char *describe_registration(const mu_signature *signature) {
+    if (signature->flags & MU_REGISTERED_IN)
+        return signature->flags & MU_REGISTERED_OUT ? "registered memory" : "a registered input";
+    return signature->flags & MU_REGISTERED_OUT ? "a registered output" : "no registered memory";
+}
+
 /* Gives what goes before the next field. */
 static const char *next_field(int *fields) {
     return (*fields)++ ? " and " : "passed ";
@@ -125,6 +131,11 @@ void mu_text_add_difference(mu_text *text, const mu_signature *mine, const mu_si
     if ((mine->flags ^ other->flags) & MU_ON_DEVICE)
         mu_text_add(text, "%s%s buffers", next_field(&fields),
                     mine->flags & MU_ON_DEVICE ? "device" : "host");
-    if (fields == 0)
+    if ((mine->flags ^ other->flags) & MU_REGISTERED)
+        mu_text_add(text, "%s%s", next_field(&fields), describe_registration(mine));
+    if (fields == 0 && (mine->flags & MU_REGISTERED))
+        mu_text_add(text, "passed registered memory at offsets with checksum %04x",
+                    (unsigned)(mine->digest & 0xffff));
+    else if (fields == 0)
         mu_text_add(text, "%s", mine->digest ? "coalesced it with others" : "called it alone");
 }

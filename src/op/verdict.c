@@ -56,3 +56,10 @@ muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op) {
                     names_another_call ? verdict->subject : "", names_another_call ? ": " : "",
                     verdict->text);
 }
+
+muster_status mu_ledger_report_unfinished(const mu_ledger *ledger) {
+    muster_status status = mu_ledger_report(ledger, NULL);
+    if (ledger->unfinished[0])
+        mu_error_set("%s (left unfinished here: %s)", muster_last_error(), ledger->unfinished);
+    return status;
+}

@@ -199,8 +199,21 @@ int32_t gpu_read_number(const int32_t *number) {
     return value;
 }
 
+/* The current device may be another, and stays so. */
+static int32_t *number_on(int ordinal, int32_t value) {
+    int device = 0;
+    mu_context *context = NULL;
+    CU(cuDeviceGet, &device, ordinal);
+    CU(cuDevicePrimaryCtxRetain, &context, device);
+    CU(cuCtxPushCurrent_v2, context);
+    int32_t *number = gpu_number(value);
+    CU(cuCtxPopCurrent_v2, &context);
+    CU(cuDevicePrimaryCtxRelease_v2, device);
+    return number;
+}
+
 void gpu_check_sum(muster_group *group) {
-    int32_t *sum = gpu_number(1);
+    int32_t *sum = number_on(muster_group_device(group), 1);
     muster_work *work = NULL;
     CHECK_OK(
         muster_all_reduce(group, sum, sum, 1, MUSTER_I32, MUSTER_SUM, MUSTER_CALL(.work = &work)));

@@ -118,7 +118,7 @@ static muster_status swap_offers(exchange *x) {
     MU_TRY(make_offer(x));
     mu_party_seat(party, party->self)->offered = party->exchanges;
     mu_party_ring(party);
-    MU_TRY(mu_ipc_await(party->ipc->gpu, have_all_offered, party, MU_NEVER));
+    MU_TRY(mu_gpu_await_host(party->ipc->gpu, have_all_offered, party, MU_NEVER));
     return read_offers(x);
 }
 
@@ -178,7 +178,7 @@ static bool is_beyond_doubt(const void *ledger) {
 static muster_status drain(const exchange *x, size_t at) {
     /* A failed peer's buffers are its program's again. Its verdict is on the way, and ends this. */
     mu_gpu *gpu = x->party->ipc->gpu;
-    MU_TRY(mu_ipc_await(gpu, is_beyond_doubt, gpu->ledger, MU_NEVER));
+    MU_TRY(mu_gpu_await_host(gpu, is_beyond_doubt, gpu->ledger, MU_NEVER));
     if (x->plan->reduction)
         return reduce(x, at);
     for (int member = 0; member < x->party->count; member++) {

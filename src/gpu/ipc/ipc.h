@@ -21,8 +21,8 @@ extern size_t mu_ipc_staging_bytes;
 muster_status mu_ipc_form(mu_gpu *gpu);
 /* Whether the group uses it. Unless the settings tell, that waits until the ranks have agreed. */
 bool mu_ipc_is_chosen(mu_gpu *gpu);
-/* With the lock, when the group fails. */
-void mu_ipc_on_failure(mu_ipc *ipc);
+/* After a failure: ends the waits of this rank's streams. */
+void mu_ipc_release(mu_ipc *ipc);
 /* On the lane's thread, in its teardown, once no graph is left. */
 void mu_ipc_end_lane(mu_lane *lane);
 void mu_ipc_destroy(mu_ipc *ipc);
@@ -34,8 +34,8 @@ bool mu_ipc_has_turn(const mu_task *task);
 /* Without the lock, in the context, for a task that was to share an NCCL launch. If it was posted
  * while the group formed, it may yet have to run by itself. */
 muster_status mu_ipc_ready_follower(mu_task *task);
-/* Without the lock, for a caller that would submit its own task: waits for the peers' calls. */
-void mu_ipc_await_peers(mu_task *task);
+/* Without the lock: waits for the peers' calls, as mu_gpu_await_host does. */
+muster_status mu_ipc_await_check(mu_task *task, int64_t deadline);
 /* With the lock, which it drops meanwhile, on an idle lane's thread: waits for a match or until the
  * deadline. False if there is none to wait for. */
 bool mu_ipc_await_turn(mu_lane *lane, int64_t deadline);

@@ -111,7 +111,7 @@ muster_status mu_ipc_launch(mu_task *task, mu_stream *stream) {
     launch l = {mu_party_of(task->lane), stream, task->use.graph != NULL};
     const mu_cuda *cuda = l.party->ipc->cuda;
     uint64_t rounds_before = l.party->rounds;
-    MU_TRY(mu_ipc_await_check(task));
+    MU_TRY(mu_ipc_await_check(task, MU_NEVER));
     int mode = mu_cuda_relax(cuda);
     muster_status status = run_in_turn(&l, task);
     mu_cuda_restore_mode(cuda, mode);

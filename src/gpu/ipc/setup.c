@@ -88,13 +88,15 @@ static void sweep_until_stopped(mu_ipc *ipc) {
 static void *keep(void *arg) {
     mu_ipc *ipc = arg;
     sweep_until_stopped(ipc);
+    if (!ipc->ending)
+        mu_gpu_await_release(ipc->gpu);
     for (int64_t nap = SHORTEST_FORCING_NS; !ipc->ending; mu_sleep_until(mu_now() + nap))
         nap = mu_signals_force(ipc) ? SHORTEST_FORCING_NS : MU_MIN(2 * nap, LONGEST_FORCING_NS);
     return NULL;
 }
 
 /* The keeper may be inside CUDA, waiting for the very streams that this releases. */
-void mu_ipc_on_failure(mu_ipc *ipc) {
+void mu_ipc_release(mu_ipc *ipc) {
     mu_signals_force(ipc);
     mu_bell_ring(&ipc->bell);
 }
@@ -199,9 +201,10 @@ muster_status mu_ipc_form(mu_gpu *gpu) {
 
 /* Only after a failure is anything left on a stream. The keeper may be held up behind it. */
 static void await_party(mu_party *party) {
+    const mu_gpu *gpu = party->ipc->gpu;
     while (party->last[false] &&
            party->ipc->cuda->cuEventQuery(party->last[false]) == MU_CUDA_NOT_READY) {
-        if (mu_ledger_failure(party->ipc->gpu->ledger) != MUSTER_OK)
+        if (mu_ledger_failure(gpu->ledger) != MUSTER_OK && mu_gpu_is_released(gpu))
             mu_signals_force(party->ipc);
         mu_sleep_until(mu_now() + MU_MS);
     }

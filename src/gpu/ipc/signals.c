@@ -52,7 +52,7 @@ muster_status mu_signal_await(mu_party *party, mu_stream *stream, mu_members mem
                               mu_milestone milestone, uint64_t round) {
     MU_EACH_MEMBER(member, members) {
         promise wanted = {&mu_party_seat(party, member)->promised[milestone], round};
-        MU_TRY(mu_ipc_await(party->ipc->gpu, is_made, &wanted, MU_NEVER));
+        MU_TRY(mu_gpu_await_host(party->ipc->gpu, is_made, &wanted, MU_NEVER));
         if (!mu_signal_is_reached(party, member, milestone, round))
             MU_TRY(await_word(party, stream, &words_of(party, member)->reached[milestone],
                               (uint32_t)round));

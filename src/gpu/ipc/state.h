@@ -162,11 +162,6 @@ muster_status mu_ipc_exchange(mu_party *party, const mu_plan *plan, mu_stream *s
 void mu_ipc_adopt_tasks(mu_gpu *gpu);
 /* The host backend's hook. */
 void mu_ipc_on_match(void *gpu, mu_op *transfer);
-/* Without the lock: drives the host backend until `reached` holds, which is asked without it too.
- * An error if the group stops first, MUSTER_PENDING at the deadline. */
-muster_status mu_ipc_await(mu_gpu *gpu, bool (*reached)(const void *arg), const void *arg,
-                           int64_t deadline);
-muster_status mu_ipc_await_check(mu_task *task);
 /* After a change to this rank's seat. */
 void mu_party_ring(const mu_party *party);
 

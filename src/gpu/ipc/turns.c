@@ -2,43 +2,6 @@
  * for what they put in their seats. */
 #include "gpu/ipc/state.h"
 
-#include <sched.h>
-
-/* Peers that keep up answer within microseconds. Sleeping would cost each of them a system call. */
-#define YIELDING_NS (300 * MU_US)
-/* No bell tells of a peer that is only under suspicion. */
-#define LONGEST_SLEEP_NS (50 * MU_MS)
-
-static void drive_host(mu_ledger *ledger) {
-    mu_ledger_lock(ledger);
-    mu_ledger_drain(ledger);
-    mu_ledger_unlock(ledger);
-}
-
-muster_status mu_ipc_await(mu_gpu *gpu, bool (*reached)(const void *arg), const void *arg,
-                           int64_t deadline) {
-    mu_ledger *ledger = gpu->ledger;
-    for (int64_t started = 0; !reached(arg);) {
-        int64_t now = mu_now();
-        started = started ? started : now;
-        if (gpu->stopping)
-            return mu_error(MUSTER_ERR_ABORTED, "group %s has stopped", ledger->label);
-        if (now >= deadline)
-            return MUSTER_PENDING;
-        bool sleeps = now - started >= YIELDING_NS;
-        mu_bell *bell = ledger->bell;
-        uint32_t ticket = sleeps ? mu_bell_arm(bell) : 0;
-        drive_host(ledger);
-        if (reached(arg) || gpu->stopping || bell != ledger->bell)
-            continue;
-        if (sleeps)
-            mu_bell_sleep(bell, ticket, MU_MIN(deadline, now + LONGEST_SLEEP_NS));
-        else
-            sched_yield();
-    }
-    return MUSTER_OK;
-}
-
 void mu_party_ring(const mu_party *party) {
     const mu_segment *segment = party->ipc->gpu->segment;
     MU_EACH_MEMBER(member, mu_party_others(party))
@@ -92,20 +55,12 @@ bool mu_ipc_has_turn(const mu_task *task) {
     return !task->lane->gpu->ipc || task->lane->kind == MU_LANE_COLLECTIVE || task->use.matched;
 }
 
-/* The host checks the entries of a list in order. */
-static bool is_checked(const void *last_entry) {
-    return ((const mu_op *)last_entry)->host.finished;
+static bool is_checked(const void *task) {
+    return mu_task_is_checked(task);
 }
 
-muster_status mu_ipc_await_check(mu_task *task) {
-    const mu_op *last = NULL;
-    MU_EACH_ENTRY(entry, task->op)
-        last = entry;
-    return mu_ipc_await(task->lane->gpu, is_checked, last, MU_NEVER);
-}
-
-void mu_ipc_await_peers(mu_task *task) {
-    task->use.awaited_peers = mu_ipc_await_check(task) == MUSTER_OK;
+muster_status mu_ipc_await_check(mu_task *task, int64_t deadline) {
+    return mu_gpu_await_host(task->lane->gpu, is_checked, task, deadline);
 }
 
 typedef struct lookout {
@@ -127,7 +82,7 @@ bool mu_ipc_await_turn(mu_lane *lane, int64_t deadline) {
         return false;
     lookout seen = {lane, lane->matches};
     mu_ledger_unlock(lane->gpu->ledger);
-    (void)mu_ipc_await(lane->gpu, has_new_match, &seen, deadline);
+    (void)mu_gpu_await_host(lane->gpu, has_new_match, &seen, deadline);
     mu_ledger_lock(lane->gpu->ledger);
     return true;
 }

@@ -67,7 +67,7 @@ Backend::~Backend() {
 std::shared_ptr<Group> Backend::open(const Venue &venue, int rank, int size,
                                      std::optional<c10::Device> device) {
     muster_options options{};
-    std::string device_name = device ? device->str() : "cpu";
+    std::string device_name = device ? c10::str("cuda:", int{device->index()}) : "cpu";
     options.rank = rank;
     options.world_size = size;
     options.device = device_name.c_str();

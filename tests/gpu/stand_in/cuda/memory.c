@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { JUNK = 0xd7, DEVICE_MEMORY = 2 };
+enum { JUNK = 0xd7, HOST_MEMORY = 1, DEVICE_MEMORY = 2 };
 
 mu_list allocations = {&allocations, &allocations};
 
@@ -120,15 +120,18 @@ int cuMemGetInfo_v2(size_t *available, size_t *total) {
     return RELEASED();
 }
 
-int cuPointerGetAttribute(void *value, int attribute, const void *pointer) {
-    BEGIN_CALL();
-    *(int *)value = DEVICE_MEMORY;
-    bool known = attribute == MU_CUDA_POINTER_MEMORY_TYPE && memory_find(pointer, 0);
-    return device_unlock(known ? MU_CUDA_SUCCESS : MU_CUDA_INVALID_VALUE);
+static int memory_type(const allocation *block) {
+    if (!block->data)
+        return 0;
+    return block->kind == PINNED || block->kind == REGISTERED ? HOST_MEMORY : DEVICE_MEMORY;
 }
 
 static void write_attribute(void *value, int attribute, const allocation *block) {
-    if (attribute == MU_CUDA_POINTER_BUFFER_ID)
+    if (attribute == MU_CUDA_POINTER_MEMORY_TYPE)
+        *(int *)value = memory_type(block);
+    else if (attribute == MU_CUDA_POINTER_IS_MANAGED)
+        *(bool *)value = false;
+    else if (attribute == MU_CUDA_POINTER_BUFFER_ID)
         *(uint64_t *)value = block->id;
     else if (attribute == MU_CUDA_POINTER_RANGE_START)
         *(char **)value = block->data;

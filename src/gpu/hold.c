@@ -1,0 +1,114 @@
+/* Across machines, keeps a stream from going on before an operation's check has passed.
+ *
+ * NCCL's kernels can finish, with garbage, though the ranks' calls differ, and precheck.c sees only
+ * the ranks of this machine. So with MUSTER_GUARD_STREAMS the stream also waits for a word, which
+ * is written once the host backend has compared the calls, or else at the release.
+ *
+ * A thread of its own writes the words. Any thread that calls CUDA can be held up by a copy to
+ * pageable memory, and that copy may be waiting for a word. */
+#include "gpu/backend.h"
+
+#include "host/shm/segment.h"
+
+/* With nothing to do, the thread looks again after a nap, so that posting need not wake it. */
+#define NAP_NS (100 * MU_US)
+#define LINGER_NS (200 * MU_MS)
+
+static mu_task *task_at(const mu_list *node) {
+    return MU_CONTAINER(node, mu_task, in_unchecked);
+}
+
+static void open_those(mu_gpu *gpu, bool all) {
+    MU_LIST_EACH(node, &gpu->holds.unchecked) {
+        mu_task *task = task_at(node);
+        if (!all && !mu_task_is_checked(task))
+            continue;
+        *task->hold_word = task->use.hold_value;
+        mu_list_remove(node);
+        mu_task_drop(task);
+    }
+}
+
+static bool open_checked(const void *arg) {
+    mu_gpu *gpu = (mu_gpu *)arg;
+    mu_ledger_lock(gpu->ledger);
+    if (!mu_ledger_failure(gpu->ledger))
+        open_those(gpu, false);
+    bool none_left = mu_list_empty(&gpu->holds.unchecked);
+    mu_ledger_unlock(gpu->ledger);
+    return none_left;
+}
+
+/* Returns with the lock: once the group stops, or with nothing left to wait for. */
+static void serve(mu_gpu *gpu) {
+    for (int64_t busy_ns = mu_now();; mu_sleep_until(mu_now() + NAP_NS)) {
+        mu_ledger_lock(gpu->ledger);
+        bool is_idle = mu_list_empty(&gpu->holds.unchecked);
+        if (gpu->stopping || (is_idle && mu_now() - busy_ns > LINGER_NS))
+            return;
+        mu_ledger_unlock(gpu->ledger);
+        if (!is_idle) {
+            (void)mu_gpu_await_host(gpu, open_checked, gpu, MU_NEVER);
+            busy_ns = mu_now();
+        }
+    }
+}
+
+static void *run(void *arg) {
+    mu_gpu *gpu = arg;
+    serve(gpu);
+    gpu->holds.has_thread = false;
+    mu_ledger_unlock(gpu->ledger);
+    mu_ledger_release(gpu->ledger);
+    return NULL;
+}
+
+static muster_status start_thread(mu_gpu *gpu) {
+    mu_thread thread;
+    if (gpu->holds.has_thread)
+        return MUSTER_OK;
+    MU_TRY(mu_thread_start(&thread, "muster-check", run, gpu));
+    mu_thread_detach(&thread);
+    gpu->ledger->references++;
+    gpu->holds.has_thread = true;
+    return MUSTER_OK;
+}
+
+static bool receives_from_afar(const mu_lane *lane) {
+    const mu_gpu *gpu = lane->gpu;
+    if (!gpu->segment || gpu->segment->count == gpu->ledger->size)
+        return false;
+    return lane->kind == MU_LANE_COLLECTIVE ||
+           (lane->kind == MU_LANE_RECV && mu_segment_index_of(gpu->segment, lane->peer) < 0);
+}
+
+/* A task's word only rises, since a stream may come to an old wait after the task is reused. */
+muster_status mu_hold_begin(mu_task *task) {
+    mu_gpu *gpu = task->lane->gpu;
+    if (!gpu->config.guards_streams || !receives_from_afar(task->lane) || mu_task_is_checked(task))
+        return MUSTER_OK;
+    MU_TRY(mu_lane_take_word(task->lane, &task->hold_word));
+    mu_ledger_lock(gpu->ledger);
+    muster_status status = gpu->stopping ? mu_gpu_refuse_stopped(gpu) : start_thread(gpu);
+    if (status == MUSTER_OK) {
+        task->use.held = true;
+        task->use.hold_value = *task->hold_word + 1;
+        task->references++;
+        mu_list_append(&gpu->holds.unchecked, &task->in_unchecked);
+    }
+    mu_ledger_unlock(gpu->ledger);
+    return status;
+}
+
+muster_status mu_hold_stream(const mu_task *task, mu_stream *stream) {
+    if (!task->use.held || mu_task_is_checked(task))
+        return MUSTER_OK;
+    return MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitValue32_v2, stream, (void *)task->hold_word,
+                   task->use.hold_value, MU_CUDA_WAIT_AT_LEAST);
+}
+
+void mu_holds_open_all(mu_gpu *gpu) {
+    mu_ledger_lock(gpu->ledger);
+    open_those(gpu, true);
+    mu_ledger_unlock(gpu->ledger);
+}
