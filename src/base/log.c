@@ -1,6 +1,7 @@
 #include "base/log.h"
 
 #include "base/error.h"
+#include "base/stderr_queue.h"
 
 #include <pthread.h>
 #include <stdarg.h>
@@ -50,6 +51,10 @@ void mu_log(muster_log_level level, const char *format, ...) {
     if (sink)
         sink(level, line, sink_arg);
     else
-        fprintf(stderr, "muster %s: %s\n", labels[level], line);
+        mu_stderr_queue_add(labels[level], line);
     unlock_sink();
+}
+
+void mu_log_flush(void) {
+    mu_stderr_queue_flush();
 }

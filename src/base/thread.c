@@ -7,8 +7,7 @@
 #include <errno.h>
 #include <signal.h>
 
-muster_status mu_thread_start(mu_thread *thread, const char *name, void *(*run)(void *),
-                              void *arg) {
+bool mu_thread_try_start(mu_thread *thread, const char *name, void *(*run)(void *), void *arg) {
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
@@ -21,10 +20,17 @@ muster_status mu_thread_start(mu_thread *thread, const char *name, void *(*run)(
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (failure) {
         errno = failure;
-        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot start thread %s", name);
+        return false;
     }
     thread->started = true;
     pthread_setname_np(thread->id, name);
+    return true;
+}
+
+muster_status mu_thread_start(mu_thread *thread, const char *name, void *(*run)(void *),
+                              void *arg) {
+    if (!mu_thread_try_start(thread, name, run, arg))
+        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot start thread %s", name);
     return MUSTER_OK;
 }
 

@@ -14,6 +14,8 @@ typedef struct mu_thread {
 
 /* `name` has at most 15 characters. */
 muster_status mu_thread_start(mu_thread *thread, const char *name, void *(*run)(void *), void *arg);
+/* The same, but it sets errno and leaves this thread's last error alone. */
+bool mu_thread_try_start(mu_thread *thread, const char *name, void *(*run)(void *), void *arg);
 /* These three do nothing to a thread that never started. */
 void mu_thread_join(mu_thread *thread);
 void mu_thread_detach(mu_thread *thread);

@@ -69,7 +69,7 @@ static muster_status start_thread(mu_gpu *gpu) {
         return MUSTER_OK;
     MU_TRY(mu_thread_start(&thread, "muster-check", run, gpu));
     mu_thread_detach(&thread);
-    gpu->ledger->references++;
+    mu_ledger_retain(gpu->ledger);
     gpu->holds.has_thread = true;
     return MUSTER_OK;
 }

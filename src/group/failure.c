@@ -115,8 +115,9 @@ static void on_failure(void *self) {
     }
     failure->has_thread =
         mu_thread_start(&failure->thread, "muster-failure", run, group) == MUSTER_OK;
-    group->ledger.references += failure->has_thread;
-    if (!failure->has_thread)
+    if (failure->has_thread)
+        mu_ledger_retain(&group->ledger);
+    else
         mu_log(MUSTER_LOG_WARN,
                "rank %d: group %s has failed, and holds its streams until it is "
                "closed: %s",

@@ -1,5 +1,6 @@
 /* A group from open to close. */
 #include "base/clock.h"
+#include "base/log.h"
 #include "group/flush.h"
 #include "group/options.h"
 #include "group/process.h"
@@ -58,6 +59,7 @@ muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous
         return mu_out_of_memory();
     self->calls = 1;
     mu_list_init(&self->in_process);
+    mu_pool_enter();
     self->traits = *traits;
     self->rendezvous = mu_rendezvous_retain(rendezvous);
     self->ledger.rank = rank;
@@ -146,6 +148,8 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
     mu_progress_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
     mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
     mu_group_leave(&group);
+    mu_log_flush();
+    mu_pool_leave();
     return all.status == MUSTER_OK ? MUSTER_OK : mu_error(all.status, "%s", all.sentences);
 }
 

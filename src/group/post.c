@@ -34,8 +34,9 @@ static muster_status copy_to_pool(mu_op *call, bool is_first, mu_op **op) {
     mu_ledger *ledger = call->ledger;
     mu_ledger_lock(ledger);
     *op = mu_ledger_copy_op(ledger, call);
-    ledger->references += *op && is_first;
     mu_ledger_unlock(ledger);
+    if (*op && is_first)
+        mu_ledger_retain(ledger);
     if (*op)
         return MUSTER_OK;
     free(call->in_starts);

@@ -18,7 +18,7 @@ void mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature) {
     *op = (mu_op){.signature = signature, .ledger = ledger, .timeout_ns = ledger->timeout_ns};
     op->has_handle = !collective; /* its caller does not wait for it */
     mu_ledger_lock(ledger);
-    ledger->references++;
+    mu_ledger_retain(ledger);
     if (!mu_group_takes_operations(group)) {
         op->state = MU_FAILED;
     } else {

@@ -26,6 +26,7 @@ static void start_round(mu_agreement *agreement, int size) {
 }
 
 void mu_agreement_init(mu_agreement *agreement) {
+    agreement->lock.level = MU_LOCK_SERVICE; /* held while the group is failed */
     start_round(agreement, 0);
 }
 

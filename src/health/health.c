@@ -85,6 +85,7 @@ void mu_health_await_dump(mu_health *health) {
     while (mu_ledger_failure(health->ledger) && !health->dumped && mu_now() < deadline)
         mu_futex_wait(&health->dumped, false, deadline);
     mark_dumped(health); /* only the first error waits */
+    mu_log_flush();
 }
 
 static void before_error(void *self) {

@@ -35,7 +35,7 @@ static muster_status attach(mu_op *op, void (*done)(muster_status, void *), void
     mu_ledger *ledger = op->ledger;
     if (!ledger->notifier.thread.started) {
         MU_TRY(mu_thread_start(&ledger->notifier.thread, "muster-callback", run_callbacks, ledger));
-        ledger->references++;
+        mu_ledger_retain(ledger);
     }
     op->callback = done;
     op->callback_arg = arg;

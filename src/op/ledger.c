@@ -6,6 +6,11 @@
 
 #include <stdlib.h>
 
+static void destroy_ledger(mu_refcount *references) {
+    mu_ledger *ledger = MU_CONTAINER(references, mu_ledger, references);
+    ledger->destroy(ledger);
+}
+
 muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledger)) {
     mu_text label = MU_TEXT(ledger->label);
     mu_text_add_quoted(&label, ledger->name);
@@ -14,7 +19,8 @@ muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledge
     mu_list_init(&ledger->callbacks);
     ledger->bell = &ledger->own_bell;
     ledger->machine_failed = &ledger->own_failed;
-    ledger->references = 1;
+    ledger->lock.level = MU_LOCK_LEDGER;
+    ledger->references = (mu_refcount){1, destroy_ledger};
     ledger->destroy = destroy;
     ledger->records = calloc(MU_RECORD_COUNT, sizeof *ledger->records);
     return ledger->records ? MUSTER_OK : mu_out_of_memory();
@@ -25,24 +31,6 @@ void mu_ledger_free(mu_ledger *ledger) {
         free(MU_CONTAINER(node, mu_op, in_ledger));
     }
     free(ledger->records);
-}
-
-void mu_ledger_retain(mu_ledger *ledger) {
-    mu_ledger_lock(ledger);
-    ledger->references++;
-    mu_ledger_unlock(ledger);
-}
-
-static void release_and_unlock(mu_ledger *ledger) {
-    bool last = --ledger->references == 0;
-    mu_ledger_unlock(ledger);
-    if (last)
-        ledger->destroy(ledger);
-}
-
-void mu_ledger_release(mu_ledger *ledger) {
-    mu_ledger_lock(ledger);
-    release_and_unlock(ledger);
 }
 
 void mu_ledger_wake(mu_ledger *ledger) {
@@ -88,7 +76,8 @@ void mu_ledger_release_op(mu_op *op) {
     mu_ledger *ledger = op->ledger;
     mu_ledger_lock(ledger);
     mu_ledger_drop_op(op);
-    release_and_unlock(ledger);
+    mu_ledger_unlock(ledger);
+    mu_ledger_release(ledger);
 }
 
 /* NULL for a parent, which has none, and once the ring has moved on. */

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/lock.h"
+#include "base/pool.h"
 #include "base/settings.h"
 #include "base/thread.h"
 #include "op/op.h"
@@ -86,7 +87,7 @@ struct mu_ledger {
     mu_helper notifier;
     mu_list callbacks;
 
-    int references;
+    mu_refcount references;
     void (*destroy)(mu_ledger *ledger);
     uint64_t id; /* the same on all ranks, from when they have met */
     char name[MU_NAME_CAPACITY];
@@ -150,11 +151,23 @@ muster_status mu_ledger_report_unfinished(const mu_ledger *ledger);
 /* Wakes whoever waits in mu_progress_until, to look again. */
 void mu_ledger_wake(mu_ledger *ledger);
 
+/* A reference keeps the memory of the whole group, its backends included, after it has closed. */
+static inline void mu_ledger_retain(mu_ledger *ledger) {
+    mu_refcount_retain(&ledger->references);
+}
+
+/* A job that holds a reference while it is scheduled or runs. */
+static inline mu_job mu_ledger_job(mu_ledger *ledger, mu_thread_kind kind, void (*run)(void *arg),
+                                   void *arg) {
+    return (mu_job){.kind = kind, .run = run, .arg = arg, .owner = &ledger->references};
+}
+
 /* ---- Without the lock ---- */
 
-/* A reference keeps the memory of the whole group, its backends included, after it has closed. */
-void mu_ledger_retain(mu_ledger *ledger);
-void mu_ledger_release(mu_ledger *ledger);
+static inline void mu_ledger_release(mu_ledger *ledger) {
+    mu_refcount_release(&ledger->references);
+}
+
 /* Breaks the group on every rank, unless it is broken already. Returns mu_ledger_report. */
 muster_status mu_ledger_fail(mu_ledger *ledger, muster_status status, const char *format, ...)
     MU_PRINTF(3, 4);

@@ -239,7 +239,7 @@ muster_status mu_progress_start(mu_ledger *ledger) {
     if (MU_LIKELY(ledger->progress.thread.started))
         return MUSTER_OK;
     MU_TRY(mu_thread_start(&ledger->progress.thread, "muster-progress", run_in_background, ledger));
-    ledger->references++;
+    mu_ledger_retain(ledger);
     return MUSTER_OK;
 }
 

@@ -1,1 +1,1 @@
-muster_add_tests()
+muster_add_tests(soak_support)

@@ -114,7 +114,7 @@ void mu_watcher_start(mu_remote *remote) {
     if (remote->watcher.thread.started)
         return;
     if (mu_thread_start(&remote->watcher.thread, "muster-network", run, remote) == MUSTER_OK)
-        remote->ledger->references++;
+        mu_ledger_retain(remote->ledger);
     else
         mu_remote_fault(remote, "%s", muster_last_error());
 }

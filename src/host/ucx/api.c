@@ -72,7 +72,7 @@ static muster_status load(const char *file) {
 }
 
 muster_status mu_ucp_load(const mu_settings *settings) {
-    static mu_lock lock;
+    static mu_lock lock = {.level = MU_LOCK_OUTER};
     static bool loaded;
     muster_status status = MUSTER_OK;
     mu_lock_take(&lock);
