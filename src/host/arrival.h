@@ -2,11 +2,24 @@
 #ifndef MU_HOST_ARRIVAL_H
 #define MU_HOST_ARRIVAL_H
 
+#include "host/queue_map.h"
 #include "host/wire.h"
+
+/* What a receive and a frame must share to match, apart from the sender: a context and a tag. */
+typedef uint64_t mu_match_key;
+
+static inline mu_match_key mu_match_key_of(mu_match_context context, int32_t tag) {
+    return (uint64_t)context << 32 | (uint32_t)tag;
+}
+
+static inline uint64_t mu_match_key_from(mu_match_key key, int sender) {
+    _Static_assert(MU_CONTEXT_COUNT <= 4, "a context takes two bits");
+    return (uint64_t)sender << 34 | key;
+}
 
 typedef struct mu_arrival {
     mu_list from_peer;
-    mu_list from_all;
+    mu_list from_any;
     mu_frame frame;
     uint64_t ticket;
     int peer;
@@ -16,16 +29,31 @@ typedef struct mu_arrival {
 
 enum { MU_ARRIVAL_CLASSES = 16 };
 
+/* Each frame is in both maps, as a receive may name its sender or not. */
 typedef struct mu_arrivals {
-    mu_list all; /* in order of arrival */
+    mu_queue_map from_peer;
+    mu_queue_map from_any;
     mu_list spare[MU_ARRIVAL_CLASSES];
 } mu_arrivals;
 
+/* `arrivals` starts as zero. */
 void mu_arrivals_init(mu_arrivals *arrivals);
 void mu_arrivals_free(mu_arrivals *arrivals);
-/* Copies the frame and its payload to the end of `queue`. NULL when out of memory. */
-mu_arrival *mu_arrivals_keep(mu_arrivals *arrivals, mu_list *queue, const mu_frame *frame,
-                             const void *payload);
-void mu_arrivals_discard(mu_arrivals *arrivals, mu_arrival *arrival);
+/* Copies the frame and its payload. NULL when out of memory; only freeing may follow. */
+mu_arrival *mu_arrivals_keep(mu_arrivals *arrivals, mu_match_key key, int peer,
+                             const mu_frame *frame, const void *payload);
+
+/* The earliest with this key from `peer`, which may be MUSTER_ANY_RANK; else NULL. */
+static inline mu_arrival *mu_arrivals_find(mu_arrivals *arrivals, mu_match_key key, int peer) {
+    if (peer == MUSTER_ANY_RANK) {
+        const mu_keyed_queue *queue = mu_queue_map_find(&arrivals->from_any, key);
+        return queue ? MU_CONTAINER(queue->first, mu_arrival, from_any) : NULL;
+    }
+    const mu_keyed_queue *queue =
+        mu_queue_map_find(&arrivals->from_peer, mu_match_key_from(key, peer));
+    return queue ? MU_CONTAINER(queue->first, mu_arrival, from_peer) : NULL;
+}
+
+void mu_arrivals_discard(mu_arrivals *arrivals, mu_match_key key, mu_arrival *arrival);
 
 #endif

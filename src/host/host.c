@@ -158,6 +158,7 @@ void mu_host_begin(mu_host *host) {
         begin_across_machines(host);
     else
         start_next_collective(host);
+    mu_match_start(host->match);
     mu_host_settle(host);
 }
 

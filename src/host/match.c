@@ -16,9 +16,6 @@ typedef struct peer_state {
     size_t credit;
     size_t credit_owed;
     mu_list outbox;   /* sends that the wire has not taken */
-    mu_list posted;   /* receives that nothing has matched */
-    mu_list arrived;  /* frames that no receive has matched */
-    mu_list offered;  /* sends that wait for their receive */
     mu_list clearing; /* matched receives that have yet to say so */
     uint64_t offers_sent;
     uint64_t offers_received;
@@ -30,8 +27,12 @@ struct mu_match {
     mu_ledger *ledger;
     mu_health *health;
     size_t full_credit;
-    mu_list from_any;
-    mu_list stalled; /* peers with something in `outbox` or `clearing` */
+    bool started;
+    mu_list held_back;      /* device receives that were posted before the start */
+    mu_queue_map from_peer; /* receives that nothing has matched, and that name their sender */
+    mu_queue_map from_any;  /* those that do not */
+    mu_queue_map offered;   /* sends that wait for their receive, by peer and ticket */
+    mu_list stalled;        /* peers with something in `outbox` or `clearing` */
     mu_arrivals arrivals;
     peer_state peers[];
 };
@@ -43,23 +44,24 @@ mu_match *mu_match_create(mu_ledger *ledger, mu_health *health) {
     match->ledger = ledger;
     match->health = health;
     match->full_credit = MU_MIN(MU_MAX(CREDIT_FOR_ALL / ledger->size, LEAST_CREDIT), MOST_CREDIT);
-    mu_list_init(&match->from_any);
+    mu_list_init(&match->held_back);
     mu_list_init(&match->stalled);
     mu_arrivals_init(&match->arrivals);
     for (peer_state *peer = match->peers; peer < match->peers + ledger->size; peer++) {
         peer->credit = match->full_credit;
         mu_list_init(&peer->outbox);
-        mu_list_init(&peer->posted);
-        mu_list_init(&peer->arrived);
-        mu_list_init(&peer->offered);
         mu_list_init(&peer->clearing);
     }
     return match;
 }
 
 void mu_match_destroy(mu_match *match) {
-    if (match)
-        mu_arrivals_free(&match->arrivals);
+    if (!match)
+        return;
+    mu_arrivals_free(&match->arrivals);
+    mu_queue_map_free(&match->from_peer);
+    mu_queue_map_free(&match->from_any);
+    mu_queue_map_free(&match->offered);
     free(match);
 }
 
@@ -98,7 +100,16 @@ static void stall(mu_match *match, peer_state *peer, mu_list *queue, mu_message 
     peer->stalled = true;
 }
 
+static inline void enqueue(mu_match *match, mu_queue_map *map, uint64_t key, mu_message *message) {
+    if (MU_UNLIKELY(!mu_queue_map_append(map, key, &message->link)))
+        mu_fail_host(match->ledger, MUSTER_ERR_SYSTEM, "out of memory for a pending message");
+}
+
 /* ---- Sending ---- */
+
+static uint64_t offer_key(const mu_match *match, int peer, uint64_t ticket) {
+    return ticket * match->ledger->size + peer;
+}
 
 static bool goes_eagerly(const peer_state *peer, const mu_message *message) {
     /* A GPU send is good only once its receiver has agreed with it. */
@@ -107,7 +118,7 @@ static bool goes_eagerly(const peer_state *peer, const mu_message *message) {
 }
 
 /* `queued` says whether the message must leave the outbox if it goes. */
-static bool try_send(peer_state *peer, mu_message *message, bool queued) {
+static bool try_send(mu_match *match, peer_state *peer, mu_message *message, bool queued) {
     if (!peer->wire)
         return false;
     bool eager = goes_eagerly(peer, message);
@@ -124,34 +135,32 @@ static bool try_send(peer_state *peer, mu_message *message, bool queued) {
         mu_match_finish(message);
     } else {
         message->ticket = ++peer->offers_sent;
-        mu_list_append(&peer->offered, &message->link);
+        enqueue(match, &match->offered, offer_key(match, message->peer, message->ticket), message);
     }
     return true;
 }
 
 void mu_match_send(mu_match *match, mu_message *message) {
     peer_state *peer = &match->peers[message->peer];
-    if (!mu_list_empty(&peer->outbox) || !try_send(peer, message, false))
+    if (!mu_list_empty(&peer->outbox) || !try_send(match, peer, message, false))
         stall(match, peer, &peer->outbox, message);
 }
 
-static void start_pushing(peer_state *peer, uint64_t ticket) {
-    MU_LIST_EACH(node, &peer->offered) {
-        mu_message *message = message_at(node);
-        if (message->ticket != ticket)
-            continue;
-        mu_list_remove(node);
-        if (message->bytes == 0)
-            mu_match_finish(message);
-        else
-            peer->wire->push(peer->wire, message);
+static void start_pushing(mu_match *match, int rank, uint64_t ticket) {
+    mu_wire *wire = match->peers[rank].wire;
+    mu_list *node = mu_queue_map_take(&match->offered, offer_key(match, rank, ticket));
+    if (!node)
         return;
-    }
+    if (message_at(node)->bytes == 0)
+        mu_match_finish(message_at(node));
+    else
+        wire->push(wire, message_at(node));
 }
 
 /* ---- Receiving ---- */
 
-static bool try_clear(peer_state *peer, mu_message *message, bool queued) {
+static bool try_clear(mu_match *match, peer_state *peer, mu_message *message, bool queued) {
+    (void)match;
     mu_frame frame = {.size = message->ticket, .type = MU_FRAME_CLEAR};
     if (!peer->wire || !peer->wire->put(peer->wire, message->peer, &frame, NULL))
         return false;
@@ -222,80 +231,82 @@ static void pair_up(mu_match *match, mu_message *message, int rank, const mu_fra
         return;
     }
     message->ticket = ticket;
-    if (!mu_list_empty(&peer->clearing) || !try_clear(peer, message, false))
+    if (!mu_list_empty(&peer->clearing) || !try_clear(match, peer, message, false))
         stall(match, peer, &peer->clearing, message);
 }
 
-static bool matches(const mu_message *message, const mu_frame *frame) {
-    const mu_op *op = message->op;
-    bool by_tag = frame->context == MU_CONTEXT_TRANSFER ||
-                  (frame->context == MU_CONTEXT_DEVICE && op->ledger->device.matched);
-    return message->context == frame->context &&
-           (!by_tag || frame->signature.tag == op->signature.tag);
-}
-
-static mu_arrival *find_arrival(mu_match *match, const mu_message *message) {
-    bool from_any = message->peer == MUSTER_ANY_RANK;
-    mu_list *queue = from_any ? &match->arrivals.all : &match->peers[message->peer].arrived;
-    MU_LIST_EACH(node, queue) {
-        mu_arrival *arrival = from_any ? MU_CONTAINER(node, mu_arrival, from_all)
-                                       : MU_CONTAINER(node, mu_arrival, from_peer);
-        if (matches(message, &arrival->frame))
-            return arrival;
-    }
-    return NULL;
+static mu_match_key key_of(const mu_match *match, mu_match_context context,
+                           const mu_signature *signature) {
+    bool by_tag = context == MU_CONTEXT_TRANSFER ||
+                  (context == MU_CONTEXT_DEVICE && match->ledger->device.matched);
+    return mu_match_key_of(context, by_tag ? signature->tag : 0);
 }
 
 void mu_match_recv(mu_match *match, mu_message *message) {
-    mu_arrival *arrival = find_arrival(match, message);
+    if (MU_UNLIKELY(message->context == MU_CONTEXT_DEVICE && !match->started)) {
+        mu_list_append(&match->held_back, &message->link);
+        return;
+    }
+    mu_match_key key = key_of(match, message->context, &message->op->signature);
+    mu_arrival *arrival = mu_arrivals_find(&match->arrivals, key, message->peer);
     if (arrival) {
         pair_up(match, message, arrival->peer, &arrival->frame, arrival->payload, arrival->ticket);
-        mu_arrivals_discard(&match->arrivals, arrival);
+        mu_arrivals_discard(&match->arrivals, key, arrival);
     } else if (message->peer == MUSTER_ANY_RANK) {
-        mu_list_append(&match->from_any, &message->link);
+        enqueue(match, &match->from_any, key, message);
     } else {
-        mu_list_append(&match->peers[message->peer].posted, &message->link);
+        enqueue(match, &match->from_peer, mu_match_key_from(key, message->peer), message);
     }
 }
 
-static mu_message *first_match(mu_list *posted, const mu_frame *frame) {
-    MU_LIST_EACH(node, posted) {
-        if (matches(message_at(node), frame))
-            return message_at(node);
+/* Only now is it known whether the tag is a part of a device receive's key. */
+void mu_match_start(mu_match *match) {
+    match->started = true;
+    while (!mu_match_has_failed(match) && !mu_list_empty(&match->held_back)) {
+        mu_message *message = message_at(match->held_back.next);
+        mu_list_remove(&message->link);
+        mu_match_recv(match, message);
     }
-    return NULL;
+}
+
+static bool was_posted_before(const mu_keyed_queue *one, const mu_keyed_queue *other) {
+    return !other || message_at(one->first)->op->record < message_at(other->first)->op->record;
 }
 
 /* Of a receive from this peer and one from any, the one that was posted first. */
-static mu_message *find_receive(mu_match *match, peer_state *peer, const mu_frame *frame) {
-    mu_message *named = first_match(&peer->posted, frame);
-    mu_message *any = first_match(&match->from_any, frame);
-    return !named || (any && any->op->record < named->op->record) ? any : named;
+static mu_message *take_receive(mu_match *match, mu_match_key key, int rank) {
+    mu_keyed_queue *named = mu_queue_map_find(&match->from_peer, mu_match_key_from(key, rank));
+    mu_keyed_queue *any = mu_queue_map_find(&match->from_any, key);
+    bool takes_any = any && was_posted_before(any, named);
+    mu_keyed_queue *queue = takes_any ? any : named;
+    if (!queue)
+        return NULL;
+    mu_list *node = queue->first;
+    mu_queue_map_remove(takes_any ? &match->from_any : &match->from_peer, queue, node);
+    return message_at(node);
 }
 
 static bool deliver_message(mu_match *match, int rank, const mu_frame *frame, const void *payload) {
-    peer_state *peer = &match->peers[rank];
-    uint64_t ticket = frame->type == MU_FRAME_OFFER ? ++peer->offers_received : 0;
-    mu_message *message = find_receive(match, peer, frame);
+    uint64_t ticket = frame->type == MU_FRAME_OFFER ? ++match->peers[rank].offers_received : 0;
+    mu_match_key key = key_of(match, frame->context, &frame->signature);
+    mu_message *message = take_receive(match, key, rank);
     if (message) {
         bool keep_going = message->op->has_handle || message->context == MU_CONTEXT_DEVICE;
-        mu_list_remove(&message->link);
         pair_up(match, message, rank, frame, payload, ticket);
         return keep_going && !mu_ledger_failure(match->ledger);
     }
-    mu_arrival *arrival = mu_arrivals_keep(&match->arrivals, &peer->arrived, frame, payload);
+    mu_arrival *arrival = mu_arrivals_keep(&match->arrivals, key, rank, frame, payload);
     if (!arrival) {
         mu_fail_host(match->ledger, MUSTER_ERR_SYSTEM, "out of memory for an early message");
         return false;
     }
-    arrival->peer = rank;
     arrival->ticket = ticket;
     return true;
 }
 
 bool mu_match_deliver(mu_match *match, int peer, const mu_frame *frame, const void *payload) {
     if (frame->type == MU_FRAME_CLEAR)
-        start_pushing(&match->peers[peer], frame->size);
+        start_pushing(match, peer, frame->size);
     else if (frame->type == MU_FRAME_CREDIT)
         match->peers[peer].credit += frame->size;
     else
@@ -304,10 +315,10 @@ bool mu_match_deliver(mu_match *match, int peer, const mu_frame *frame, const vo
 }
 
 static bool retry(mu_match *match, peer_state *peer, mu_list *queue,
-                  bool (*attempt)(peer_state *, mu_message *, bool)) {
+                  bool (*attempt)(mu_match *, peer_state *, mu_message *, bool)) {
     bool moved = false;
     while (!mu_ledger_failure(match->ledger) && !mu_list_empty(queue) &&
-           attempt(peer, message_at(queue->next), true))
+           attempt(match, peer, message_at(queue->next), true))
         moved = true;
     return moved;
 }

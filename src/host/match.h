@@ -1,4 +1,5 @@
-/* Pairs sends with receives, over any wire. Every function is called with the ledger's lock.
+/* Pairs sends with receives, over any wire, in constant time for each message. Every function is
+ * called with the ledger's lock.
  *
  * A small message travels at once, and the receiver keeps it until it is asked for. Credit bounds
  * how much: a sender that has spent it, like the sender of a large message, only offers, and its
@@ -16,6 +17,8 @@ void mu_match_destroy(mu_match *match);
 /* Sends wait until their peer has a wire. */
 void mu_match_set_wire(mu_match *match, int peer, mu_wire *wire);
 mu_wire *mu_match_wire(const mu_match *match, int peer);
+/* Once the group has formed, and before any frame is delivered. */
+void mu_match_start(mu_match *match);
 
 /* The message has its op, data, bytes, peer and context. When it is over, `finished` is set and,
  * unless it is a step of a collective, its part of the operation is finished. */

@@ -17,6 +17,7 @@ endfunction()
 
 add_spread_test(transfers_matching 1)
 add_spread_test(transfers_progress 1)
+add_spread_test(transfers_scaling 1 early_sends)
 add_spread_test(collectives_mismatch 1)
 add_spread_test(collectives_mismatch 3)
 add_spread_test(collectives_rules 2)

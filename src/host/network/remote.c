@@ -109,19 +109,21 @@ static bool is_well_formed(const mu_remote *remote, const mu_envelope *envelope,
            bytes <= MU_LARGEST_PAYLOAD;
 }
 
-static void put_in_order(mu_remote *remote, mu_remote_peer *peer, mu_parcel *parcel) {
-    mu_list *later = &peer->early;
-    while (later->previous != &peer->early &&
-           (int32_t)(mu_parcel_at(later->previous)->envelope.number - parcel->envelope.number) > 0)
-        later = later->previous;
-    mu_list_append(later, &parcel->link);
-    MU_LIST_EACH(node, &peer->early) {
-        if (mu_parcel_at(node)->envelope.number != peer->frames_received)
-            break;
-        peer->frames_received++;
-        mu_list_remove(node);
-        mu_list_append(&remote->inbox, node);
-    }
+static uint64_t frame_key(int sender, uint32_t number) {
+    return (uint64_t)sender << 32 | number;
+}
+
+/* False when out of memory. */
+static bool put_in_order(mu_remote *remote, mu_parcel *parcel) {
+    int sender = parcel->envelope.sender;
+    uint32_t *expected = &remote->peers[sender].frames_received;
+    if (parcel->envelope.number != *expected)
+        return mu_queue_map_append(&remote->early, frame_key(sender, parcel->envelope.number),
+                                   &parcel->link);
+    for (mu_list *next = &parcel->link; next;
+         next = mu_queue_map_take(&remote->early, frame_key(sender, ++*expected)))
+        mu_list_append(&remote->inbox, next);
+    return true;
 }
 
 static void accept_frame(void *arg, const mu_envelope *envelope, const void *payload,
@@ -135,10 +137,10 @@ static void accept_frame(void *arg, const mu_envelope *envelope, const void *pay
         return;
     }
     mu_parcel *parcel = mu_parcel_pack(&remote->spare, envelope, payload);
-    if (parcel)
-        put_in_order(remote, &remote->peers[envelope->sender], parcel);
-    else
-        mu_remote_fault(remote, "out of memory");
+    if (parcel && put_in_order(remote, parcel))
+        return;
+    free(parcel);
+    mu_remote_fault(remote, "out of memory");
 }
 
 void mu_remote_settle_and_unlock(mu_remote *remote) {
@@ -261,8 +263,6 @@ muster_status mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *m
     self->match = match;
     mu_list_init(&self->inbox);
     mu_parcel_pool_init(&self->spare);
-    for (int rank = 0; rank < ledger->size; rank++)
-        mu_list_init(&self->peers[rank].early);
     self->watcher.wake_fd = mu_event_open();
     if (self->watcher.wake_fd < 0)
         return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot create an eventfd");
@@ -343,10 +343,10 @@ void mu_remote_destroy(mu_remote *remote) {
     mu_ucx_close(remote->ucx);
     for (mu_remote_peer *peer = remote->peers; peer < remote->peers + remote->ledger->size;
          peer++) {
-        mu_parcels_free(&peer->early);
         free(peer->address);
         free(peer->obstacle);
     }
+    mu_queue_map_drain(&remote->early, &remote->inbox);
     mu_parcels_free(&remote->inbox);
     mu_parcel_pool_free(&remote->spare);
     mu_fd_close(&remote->watcher.wake_fd);

@@ -4,6 +4,7 @@
 #define MU_HOST_NETWORK_REMOTE_STATE_H
 
 #include "host/network/remote.h"
+#include "host/queue_map.h"
 #include "host/ucx/worker.h"
 
 #define MU_CAUSE_CAPACITY 1024
@@ -14,7 +15,6 @@ enum {
 };
 
 typedef struct mu_remote_peer {
-    mu_list early; /* parcels that came before their turn, in order */
     uint32_t frames_sent;
     uint32_t frames_received;
     int moving;     /* large messages under way */
@@ -47,7 +47,8 @@ struct mu_remote {
     bool tried_ucx;
     bool closing;
     bool halted;
-    mu_list inbox; /* parcels whose turn has come */
+    mu_list inbox;      /* parcels whose turn has come */
+    mu_queue_map early; /* those that came before it, by sender and number */
     mu_parcel_pool spare;
     mu_watcher watcher;
     char obstacle[MU_CAUSE_CAPACITY]; /* why UCX did not start */
