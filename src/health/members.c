@@ -1,5 +1,6 @@
 #include "base/clock.h"
 #include "health/state.h"
+#include "store/launcher_report.h"
 
 /* For a lost rank the sentence follows, since not all who hear of it may have its card. */
 typedef struct gone_note {
@@ -76,6 +77,9 @@ bool mu_members_receive_gone(mu_health *health, mu_note *note) {
 void mu_members_declare_lost(mu_health *health, int rank, mu_loss loss) {
     char why[256];
     mu_text text = MU_TEXT(why);
+    mu_card card = mu_links_card(&health->links, rank);
+    if (loss != MU_DIED)
+        mu_launcher_report_lost(card.host, card.pid);
     mu_text_add_rank(&text, health, rank);
     if (loss == MU_DIED) {
         mu_text_add(&text, " died");
