@@ -1,5 +1,6 @@
 #include "run/job.h"
 
+#include "run/eviction.h"
 #include "run/system.h"
 
 #include <errno.h>
@@ -24,6 +25,17 @@ void run_job_signal(const run_job *job, int signal_number) {
     }
 }
 
+void run_job_suspend(run_job *job) {
+    job->is_suspended = true;
+    run_job_signal(job, SIGSTOP);
+}
+
+void run_job_resume(run_job *job) {
+    run_job_signal(job, SIGCONT);
+    job->is_suspended = false;
+    run_eviction_restart(job);
+}
+
 void run_job_stop(run_job *job, int signal_number) {
     run_job_signal(job, signal_number);
     run_job_signal(job, SIGCONT); /* a stopped process acts on nothing but SIGKILL */
@@ -34,8 +46,8 @@ void run_job_stop(run_job *job, int signal_number) {
 
 static void note_failure(run_job *job, const run_failure *failure, bool is_a_kill) {
     int64_t now = run_now_ms();
-    bool was_overtaken = is_a_kill && !job->failure_is_a_kill && !job->is_failure_told &&
-                         now - job->failed_at < OVERTAKING_MS;
+    bool was_overtaken = is_a_kill && !job->failure_is_a_kill && !job->has_lost_output &&
+                         !job->is_failure_told && now - job->failed_at < OVERTAKING_MS;
     if (job->failure.status != 0 && !was_overtaken)
         return;
     job->failure = *failure;
@@ -47,9 +59,22 @@ static void tell_failure(run_job *job) {
     if (job->failure.status == 0 || job->is_failure_told)
         return;
     job->is_failure_told = true;
-    if (job->stop_signal || !job->options->keep_going)
-        run_cluster_tell_failure(&job->cluster, &job->failure);
+    run_peers_tell_failure(&job->peers, &job->failure);
     run_say("%s", job->failure.text);
+}
+
+/* A rank whose output has nowhere to go dies of SIGPIPE, so this is checked before it is blamed. */
+static void check_output(run_job *job) {
+    int error = job->spawner.relay.write_error;
+    if (error == 0 || job->has_lost_output)
+        return;
+    job->has_lost_output = true;
+    run_failure failure = {.status = error == EPIPE ? RUN_SIGNAL_STATUS + SIGPIPE : EXIT_FAILURE};
+    snprintf(failure.text, sizeof failure.text, "cannot write the ranks' output: %s",
+             strerror(error));
+    if (job->failure.status != 0)
+        run_say("%s", failure.text);
+    note_failure(job, &failure, false);
 }
 
 static bool start_rank(run_job *job, int local_rank) {
@@ -75,18 +100,23 @@ void run_job_start(run_job *job) {
     }
 }
 
-/* Whether no rank is left, on any machine, that a replacement could join. */
+static bool is_member(run_job *job, int local_rank) {
+    run_rank *rank = &job->ranks[local_rank];
+    /* With --keep-going a rank that is put out counts until it is killed, which is soon. */
+    if (rank->pid == 0 || (rank->suspect.put_out_at != 0 && !job->options->keep_going))
+        return false;
+    if (!rank->is_member && !job->peers.is_cut_off)
+        rank->is_member = run_cluster_has_joined(
+            &job->cluster, job->cluster.first_rank + local_rank, rank->restart_count);
+    return rank->is_member;
+}
+
+/* Whether no rank is left, on any machine, that still takes part in the job. */
 static bool is_over(run_job *job) {
     bool has_member = false;
-    for (int i = 0; i < job->options->ranks && !has_member; i++)
-        has_member = job->ranks[i].pid > 0 && job->ranks[i].is_member;
-    for (int i = 0; i < job->options->ranks && !has_member; i++) {
-        run_rank *rank = &job->ranks[i];
-        if (rank->pid > 0)
-            has_member = rank->is_member = run_cluster_has_joined(
-                &job->cluster, job->cluster.first_rank + i, rank->restart_count);
-    }
-    return run_cluster_is_idle(&job->cluster, !has_member);
+    for (int i = 0; i < job->options->ranks; i++)
+        has_member |= is_member(job, i);
+    return run_peers_are_idle(&job->peers, !has_member);
 }
 
 static run_failure describe(const run_job *job, int local_rank, const siginfo_t *end) {
@@ -110,7 +140,8 @@ static run_failure describe(const run_job *job, int local_rank, const siginfo_t 
 /* Losing a rank is what such a job is made for. A rank that gives up is a failure all the same,
  * unless it is replaced. */
 static void go_on_without(run_job *job, int local_rank, const run_failure *failure, bool died) {
-    bool replaces = job->restarts_used < job->options->restarts && !is_over(job);
+    bool replaces =
+        job->restarts_used < job->options->restarts && !job->has_lost_output && !is_over(job);
     run_say("%s%s", failure->text, replaces ? "; starting a replacement" : "");
     if (replaces) {
         job->restarts_used++;
@@ -122,13 +153,16 @@ static void go_on_without(run_job *job, int local_rank, const run_failure *failu
     if (!replaces && !died && job->failure.status == 0) {
         job->failure = *failure;
         job->is_failure_told = true;
+        run_peers_tell_failure(&job->peers, failure);
     }
 }
 
 static void on_end(run_job *job, int local_rank, const siginfo_t *end) {
     bool died = end->si_code != CLD_EXITED;
     job->ranks[local_rank].pid = 0;
+    job->ranks[local_rank].suspect = (run_suspect){0};
     job->running--;
+    check_output(job);
     if (!died && end->si_status == 0) {
         job->has_success |= !job->is_stopping;
         return;
@@ -157,6 +191,9 @@ static bool reap_one(run_job *job, idtype_t kind, pid_t pid) {
     for (int i = 0; i < job->options->ranks; i++) {
         if (job->ranks[i].pid == end.si_pid)
             on_end(job, i, &end);
+        else if (job->ranks[i].suspect.examiner == end.si_pid)
+            run_suspect_on_examiner_end(&job->ranks[i].suspect,
+                                        end.si_code == CLD_EXITED ? end.si_status : -1);
     }
     waitpid(end.si_pid, NULL, 0);
     return true;
@@ -171,32 +208,55 @@ void run_job_reap(run_job *job, pid_t first) {
 
 static void watch_over(run_job *job) {
     run_failure remote;
-    bool is_fatal = job->failure.status != 0 && !job->options->keep_going;
-    if (is_fatal && run_now_ms() - job->failed_at >= LAST_WORDS_MS) {
-        run_job_stop(job, SIGTERM);
-        tell_failure(job);
-    } else if (run_cluster_hear_failure(&job->cluster, &remote) && !job->options->keep_going) {
+    bool keeps_going = job->options->keep_going;
+    check_output(job);
+    if (!keeps_going && run_peers_hear_failure(&job->peers, &remote))
         note_failure(job, &remote, false);
-    } else if (job->options->keep_going && is_over(job)) {
+    if (!is_over(job))
+        job->over_since = 0;
+    else if (job->over_since == 0)
+        job->over_since = run_now_ms();
+    if (job->failure.status != 0 && run_now_ms() - job->failed_at >= LAST_WORDS_MS) {
+        if (!keeps_going)
+            run_job_stop(job, SIGTERM);
+        tell_failure(job);
+    }
+    if (keeps_going && job->over_since != 0) {
         run_job_stop(job, SIGTERM);
         run_say("the job is over; stopping the replacements that have not joined it");
     }
 }
 
 int run_job_tick(run_job *job) {
+    const run_options *options = job->options;
+    run_peers_print_notices(&job->peers);
     if (!job->is_stopping)
         watch_over(job);
+    bool has_suspect = run_eviction_tick(job);
     if (job->is_stopping &&
-        run_now_ms() - job->stopping_since >= job->options->grace_seconds * INT64_C(1000))
+        run_now_ms() - job->stopping_since >= options->grace_seconds * INT64_C(1000))
         run_job_signal(job, SIGKILL);
     bool is_quiet = !job->is_stopping && job->failure.status == 0 && job->restarts_used == 0;
-    return is_quiet && job->options->nodes == 1 ? -1 : TICK_MS;
+    return is_quiet && !has_suspect && options->nodes == 1 && !options->label ? -1 : TICK_MS;
+}
+
+/* A launcher that was told to stop must not wait for machines that were not. If its ranks ended
+ * well, the others may be stopping too, and their outcome is worth the grace period. */
+static int64_t longest_wait_for_peers(const run_job *job) {
+    if (!job->stop_signal)
+        return -1;
+    bool may_succeed = job->failure.status == 0 && job->stop_signal != SIGKILL;
+    return LAST_WORDS_MS + (may_succeed ? job->options->grace_seconds * INT64_C(1000) : 0);
 }
 
 int run_job_conclude(run_job *job) {
+    run_failure remote;
+    check_output(job);
     tell_failure(job);
-    run_cluster_finish(&job->cluster, job->stop_signal ? LAST_WORDS_MS : -1, &job->failure);
+    bool has_success = run_peers_finish(&job->peers, job->has_success, longest_wait_for_peers(job));
+    if (run_peers_hear_failure(&job->peers, &remote))
+        note_failure(job, &remote, false);
     tell_failure(job);
-    return job->failure.status != 0 || job->has_success ? job->failure.status
-                                                        : job->first_forgiven.status;
+    return job->failure.status != 0 || has_success ? job->failure.status
+                                                   : job->first_forgiven.status;
 }

@@ -3,7 +3,10 @@
 #ifndef CLI_RUN_RELAY_H
 #define CLI_RUN_RELAY_H
 
+#include "run/lines.h"
+
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 
 typedef struct run_relay {
@@ -11,6 +14,9 @@ typedef struct run_relay {
     int poller;
     int finish_event;
     bool is_started;
+    bool has_one_output; /* stdout and stderr are the same file */
+    run_output outputs[2];
+    atomic_int write_error; /* the errno with which output was first lost, or 0 */
 } run_relay;
 
 bool run_relay_start(run_relay *relay);

@@ -24,7 +24,8 @@ bool run_spawner_open(run_spawner *spawner, const run_options *options, const ru
         return run_say("cannot prepare to start the ranks: %m");
     rlim_t most = spawner->descriptors.rlim_max;
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, most});
-    return (!options->bind || run_cores_read(&spawner->cores)) &&
+    return run_reports_open(&spawner->reports) &&
+           (!options->bind || run_cores_read(&spawner->cores)) &&
            (!options->label || run_relay_start(&spawner->relay));
 }
 
@@ -75,6 +76,7 @@ static bool set_variables(const run_spawner *spawner, int local_rank, int restar
     const run_options *options = spawner->options;
     return set_torchrun_variables(spawner, local_rank) &&
            set_number("MUSTER_RESTART_COUNT", restart_count) &&
+           set_text("MUSTER_LAUNCHER_SOCKET", spawner->reports.socket_name) &&
            (!options->label || set_default("PYTHONUNBUFFERED", "1")) &&
            (!options->share_gpu || set_gpu_sharing(spawner, local_rank));
 }

@@ -5,6 +5,7 @@
 #include "run/cluster.h"
 #include "run/cores.h"
 #include "run/relay.h"
+#include "run/reports.h"
 
 #include <signal.h>
 #include <sys/resource.h>
@@ -13,6 +14,7 @@ typedef struct run_spawner {
     const run_options *options;
     const run_cluster *cluster;
     run_relay relay;
+    run_reports reports;
     run_cores cores;
     sigset_t signal_mask; /* for the ranks, which get both as the launcher got them */
     struct rlimit descriptors;

@@ -9,12 +9,15 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 /* A process that is stuck in a driver cannot die. */
 enum { LONGEST_KILL_MS = 30000, KILL_PAUSE_MS = 2 };
+/* The library cuts longer names. */
+enum { LONGEST_REPORTED_HOST = 39 };
 
 int64_t run_now_ms(void) {
     struct timespec now;
@@ -51,15 +54,35 @@ void run_read_file(const char *path, char *text, size_t capacity) {
         close(fd);
 }
 
+int64_t run_setting_ms(const char *variable, int64_t fallback) {
+    const char *setting = getenv(variable);
+    int64_t ms = 0;
+    return setting && cli_parse_integer(setting, 1, INT64_MAX / 4, &ms) ? ms : fallback;
+}
+
+uint64_t run_unique_number(void) {
+    uint64_t number = 0;
+    if (getrandom(&number, sizeof number, GRND_NONBLOCK) == sizeof number)
+        return number;
+    return (uint64_t)getpid() << 40 ^ (uint64_t)run_now_ms();
+}
+
+bool run_is_this_host(const char *host) {
+    char own[256] = "";
+    gethostname(own, sizeof own - 1);
+    return strncmp(host, own, LONGEST_REPORTED_HOST) == 0;
+}
+
 /* The file reads "PID (NAME) STATE PARENT ...", and the name may hold anything. */
-static bool is_child(pid_t pid) {
+run_process run_read_process(pid_t pid) {
     char path[32];
     char stat[256];
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
     run_read_file(path, stat, sizeof stat);
     const char *rest = strrchr(stat, ')');
-    return rest && strlen(rest) > strlen(") S ") &&
-           strtol(rest + strlen(") S "), NULL, 10) == getpid();
+    if (!rest || strlen(rest) <= strlen(") S "))
+        return (run_process){0};
+    return (run_process){rest[strlen(") ")], (pid_t)strtol(rest + strlen(") S "), NULL, 10)};
 }
 
 /* Gives the pid of one that it found, or 0. */
@@ -70,7 +93,7 @@ static pid_t kill_children(pid_t spared_session) {
         return 0;
     for (const struct dirent *entry; (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid > 0 && is_child(pid) && getsid(pid) != spared_session) {
+        if (pid > 0 && run_read_process(pid).parent == getpid() && getsid(pid) != spared_session) {
             kill(pid, SIGKILL);
             waitpid(pid, NULL, WNOHANG);
             found = pid;

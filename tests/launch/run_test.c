@@ -63,6 +63,51 @@ TEST(a_reader_that_leaves_ends_the_job) {
     CHECK_TEXT(command_run("$muster run -n 2 --label yes | head -1", 0), "] y\n", "Broken pipe");
 }
 
+TEST(labelled_output_that_is_lost_is_a_failure) {
+    command running = command_start("$muster run -n 3 --label echo result >/dev/full");
+    CHECK_EQ(command_finish(&running), 1);
+    CHECK_EQ(command_count(&running, "cannot write the ranks' output: No space left"), 1);
+    command_run("$muster run -n 1 --label sh -c 'printf unfinished >&2' 2>/dev/full", 1);
+    command_run(
+        "$muster run -n 2 --label --restarts 5 sh -c '[ $RANK = 0 ] || exec yes' >/dev/full", 1);
+    CHECK_TEXT(command_run("ulimit -f 1; $muster run -n 1 --label seq 1000 >file", 1),
+               "File too large");
+    /* The rank's write to the launcher succeeds, though the reader has left. */
+    CHECK_TEXT(command_run("{ $muster run -n 1 --label sh -c 'until [ -e left ]; do sleep 0.01; "
+                           "done; echo result'; echo status $? >&2; } | { exec <&-; touch left; }",
+                           0),
+               "Broken pipe", "status 141");
+}
+
+static void check_labelled(const char *written, const char *expected) {
+    char script[128];
+    snprintf(script, sizeof script, "$muster run -n 1 --label printf '%s'", written);
+    const char *output = command_run(script, 0);
+    if (strcmp(output, expected) != 0)
+        FAIL("%s became %s", written, output);
+}
+
+TEST(each_drawing_of_a_progress_bar_is_labelled) {
+    check_labelled("a\\rb\\rc\\n", "[rank 0] a\r[rank 0] b\r[rank 0] c\n");
+    check_labelled("\\ra\\r\\rb", "[rank 0] a\r\r[rank 0] b\n");
+    check_labelled("a\\r", "[rank 0] a\r\n");
+    check_labelled("a\\r\\n\\r\\n\\nb\\n", "[rank 0] a\r\n[rank 0] \r\n[rank 0] \n[rank 0] b\n");
+}
+
+TEST(a_progress_bar_shows_at_once_and_keeps_clear_of_other_lines) {
+    command running = command_start(
+        "$muster run -n 2 --label sh -c 'after() { until [ -e $1 ]; do sleep 0.01; done; }; "
+        "if [ $RANK = 0 ]; then printf \"\\rone\" >&2; after 2; printf \"\\rtwo\" >&2; after 3; "
+        "echo , done >&2; else after 1; echo news; fi'");
+    command_await(&running, "one", 1);
+    command_run("touch 1", 0);
+    command_await(&running, "news", 1);
+    command_run("touch 2", 0);
+    command_await(&running, "two", 1);
+    command_run("touch 3", 0);
+    CHECK_TEXT(command_expect(running, 0), "[rank 0] one\n[rank 1] news\n[rank 0] two, done\n");
+}
+
 TEST(the_first_failure_is_reported_and_stops_the_rest) {
     const char *output =
         command_run("$muster run -n 3 sh -c '" FAMILY "[ $RANK = 1 ] && exit 7; kill -STOP $$'", 7);
@@ -106,14 +151,10 @@ TEST(a_second_interrupt_kills_ranks_that_ignore_the_first) {
     CHECK_EQ(command_finish(&running), 128 + SIGINT);
 }
 
-static pid_t number_after(const command *running, const char *word) {
-    return (pid_t)strtol(strstr(running->output, word) + strlen(word), NULL, 10);
-}
-
-static void await_state(pid_t pid, bool stopped) {
+static void await_waking(pid_t pid) {
     char script[96];
-    snprintf(script, sizeof script, "%s grep -q '^State:.T' /proc/%d/status; do sleep 0.01; done",
-             stopped ? "until" : "while", pid);
+    snprintf(script, sizeof script,
+             "while grep -q '^State:.T' /proc/%d/status; do sleep 0.01; done", pid);
     command_run(script, 0);
 }
 
@@ -121,10 +162,10 @@ TEST(suspending_the_launcher_suspends_the_ranks) {
     command running =
         start_ready("exec $muster run -n 1 sh -c 'echo pid $$ ready; exec sleep 600'", 1);
     kill(running.pid, SIGTSTP);
-    await_state(number_after(&running, "pid "), true);
-    await_state(running.pid, true);
+    command_await_stop(command_number_after(&running, "pid "));
+    command_await_stop(running.pid);
     kill(running.pid, SIGCONT);
-    await_state(number_after(&running, "pid "), false);
+    await_waking(command_number_after(&running, "pid "));
     kill(running.pid, SIGTERM);
     CHECK_EQ(command_finish(&running), 128 + SIGTERM);
 }
@@ -136,7 +177,7 @@ TEST(nothing_outlives_a_job_that_succeeds) {
 TEST(nothing_outlives_either_of_the_launchers_processes) {
     for (int kills_supervisor = 0; kills_supervisor < 2; kills_supervisor++) {
         command running = start_ready("exec $muster run -n 3 sh -c '" FAMILY "wait'", 3);
-        kill(kills_supervisor ? number_after(&running, "parent ") : running.pid, SIGKILL);
+        kill(kills_supervisor ? command_number_after(&running, "parent ") : running.pid, SIGKILL);
         CHECK_EQ(command_finish(&running), 128 + SIGKILL);
     }
 }
