@@ -3,12 +3,14 @@
 #include "commands.h"
 #include "run/supervisor.h"
 #include "run/system.h"
+#include "run/terminal.h"
 
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -36,14 +38,50 @@ static void fill_standard_streams(void) {
         close(fd);
 }
 
-static int follow(pid_t supervisor, const sigset_t *handled) {
+typedef struct front {
+    pid_t supervisor;
+    int signal_fd;
+    run_terminal terminal;
+    bool is_stopping;
+    bool was_interrupted;
+} front;
+
+static void suspend(front *self) {
+    kill(self->supervisor, SIGTSTP);
+    raise(SIGSTOP);
+}
+
+/* The kernel would stop a background job that reads the terminal, but the ranks are in a session of
+ * their own, where it does not. */
+static bool suspend_if_reading(front *self) {
+    if (self->is_stopping || !run_terminal_is_read_in_background(&self->terminal, self->supervisor))
+        return false;
+    run_say("suspended, since rank 0 reads the terminal in the background");
+    suspend(self);
+    return true;
+}
+
+static void on_signal(front *self, int number) {
+    if (number == SIGCHLD || (number == SIGCONT && suspend_if_reading(self)))
+        return;
+    if (number == SIGTSTP)
+        suspend(self);
+    else
+        kill(self->supervisor, number);
+    self->was_interrupted |= number == SIGINT;
+    self->is_stopping |=
+        number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT;
+}
+
+static int follow(front *self, const sigset_t *handled) {
     int status = 0;
-    while (waitpid(supervisor, &status, WNOHANG) == 0) {
-        int number = sigwaitinfo(handled, NULL);
-        if (number > 0 && number != SIGCHLD)
-            kill(supervisor, number);
-        if (number == SIGTSTP)
-            raise(SIGSTOP);
+    while (waitpid(self->supervisor, &status, WNOHANG) == 0) {
+        struct signalfd_siginfo info;
+        run_terminal_wait(&self->terminal, self->signal_fd);
+        if (read(self->signal_fd, &info, sizeof info) > 0)
+            on_signal(self, (int)info.ssi_signo);
+        else
+            suspend_if_reading(self);
     }
     if (WIFEXITED(status))
         return WEXITSTATUS(status);
@@ -54,24 +92,39 @@ static int follow(pid_t supervisor, const sigset_t *handled) {
     return RUN_SIGNAL_STATUS + WTERMSIG(status);
 }
 
+static int launch(front *self, const run_options *options, const run_signals *signals) {
+    pid_t own_pid = getpid();
+    self->signal_fd = signalfd(-1, &signals->handled, SFD_NONBLOCK | SFD_CLOEXEC);
+    bool is_ready =
+        self->signal_fd >= 0 && run_terminal_open(&self->terminal, options->node_rank == 0);
+    fflush(NULL);
+    self->supervisor = is_ready ? fork() : -1;
+    if (self->supervisor == 0) {
+        close(self->signal_fd);
+        run_terminal_hand_over(&self->terminal);
+        exit(run_supervise(options, signals, own_pid));
+    }
+    if (self->supervisor > 0)
+        return follow(self, &signals->handled);
+    run_say("cannot start the supervisor: %m");
+    return EXIT_FAILURE;
+}
+
 int cli_run(int argc, char **argv) {
     run_options options;
     run_signals signals;
+    front self = {0};
     int status = run_parse_options(argc, argv, &options);
     if (status != RUN_GO_ON)
         return status;
     fill_standard_streams();
     block_signals(&signals);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    fflush(NULL);
-    pid_t front = getpid();
-    pid_t supervisor = fork();
-    if (supervisor == 0)
-        exit(run_supervise(&options, &signals, front));
-    if (supervisor < 0)
-        run_say("cannot start the supervisor: %m");
-    status = supervisor < 0 ? EXIT_FAILURE : follow(supervisor, &signals.handled);
+    status = launch(&self, &options, &signals);
     prctl(PR_SET_CHILD_SUBREAPER, 0);
     sigprocmask(SIG_SETMASK, &signals.original_mask, NULL);
+    /* A shell goes on with its script after Ctrl-C unless the command has died of the signal. */
+    if (self.was_interrupted && status != 0)
+        raise(SIGINT);
     return status;
 }
