@@ -16,6 +16,7 @@ TEST(a_frozen_rank_is_killed_and_replaced) {
     command shrunk = command_start("$muster run -n 3 --keep-going $unresponsive freezes shrink");
     command left = command_start("$muster run -n 3 --keep-going $unresponsive freezes leave");
     command grown = command_start("$muster run -n 3 --restarts 1 $unresponsive freezes grow");
+    command hidden = command_start("$muster run -n 3 --keep-going $unresponsive hides shrink");
     command wrapped = command_start(
         "$muster run -n 3 --keep-going sh -c 'setsid -w $unresponsive freezes shrink; exit $?'");
     command strict = command_start("$muster run -n 3 --grace 0 $unresponsive freezes shrink");
@@ -28,6 +29,7 @@ TEST(a_frozen_rank_is_killed_and_replaced) {
     CHECK_TEXT(command_expect(shrunk, 0), KILLED_AS_FROZEN, "finished in a group of 2");
     CHECK_TEXT(command_expect(left, 0), KILLED_AS_FROZEN);
     CHECK_TEXT(command_expect(grown, 0), KILLED_AS_FROZEN, "finished in a group of 3");
+    CHECK_TEXT(command_expect(hidden, 0), KILLED_AS_FROZEN, "finished in a group of 2");
     CHECK_TEXT(command_expect(wrapped, 0), KILLED_AS_FROZEN, "finished in a group of 2");
     CHECK_TEXT(command_expect(strict, 128 + SIGKILL), KILLED_AS_FROZEN, "finished in a group of 2");
     CHECK_TEXT(command_expect(remote, 0), KILLED_AS_FROZEN, "finished in a group of 3");

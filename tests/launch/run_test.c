@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 /* Ranks with a child, a child in another session and an orphan, all of which keep the output. */
 #define FAMILY "sleep 600 & setsid sleep 600 & (setsid sleep 600 &); echo parent $PPID ready; "
@@ -72,11 +73,11 @@ TEST(labelled_output_that_is_lost_is_a_failure) {
         "$muster run -n 2 --label --restarts 5 sh -c '[ $RANK = 0 ] || exec yes' >/dev/full", 1);
     CHECK_TEXT(command_run("ulimit -f 1; $muster run -n 1 --label seq 1000 >file", 1),
                "File too large");
-    /* The rank's write to the launcher succeeds, though the reader has left. */
-    CHECK_TEXT(command_run("{ $muster run -n 1 --label sh -c 'until [ -e left ]; do sleep 0.01; "
-                           "done; echo result'; echo status $? >&2; } | { exec <&-; touch left; }",
-                           0),
-               "Broken pipe", "status 141");
+    /* The rank's write to the launcher succeeds, though the launcher's pipe has no reader. */
+    int ends[2];
+    CHECK(!pipe(ends) && !close(ends[0]) && dup2(ends[1], 9) == 9);
+    CHECK_TEXT(command_run("$muster run -n 1 --label echo result >&9", 128 + SIGPIPE),
+               "Broken pipe");
 }
 
 static void check_labelled(const char *written, const char *expected) {

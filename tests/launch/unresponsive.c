@@ -1,9 +1,12 @@
 /* A job whose last rank stops taking part. The first argument says how:
  *   freezes   it stops itself
+ *   hides     the same, after its main thread has ended, so that /proc does not show it as
+ *             stopped; nor does it show a process in a frozen cgroup
  *   hangs     it sleeps for ever, and still sends heartbeats
  *   strays    it ignores the shrink of a second group, and works on in the first
  * The second says what the others do then: "leave", "shrink", or "grow" after shrinking. */
 #include <muster.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -58,6 +61,19 @@ static int stray(muster_group *world, bool is_last) {
     return EXIT_SUCCESS;
 }
 
+static void *stop_soon(void *unused) {
+    usleep(100000);
+    raise(SIGSTOP);
+    return unused;
+}
+
+static _Noreturn void hide(void) {
+    pthread_t other;
+    if (pthread_create(&other, NULL, stop_soon, NULL))
+        _exit(EXIT_FAILURE);
+    pthread_exit(NULL);
+}
+
 int main(int argc, char **argv) {
     muster_group *next = NULL;
     if (argc < 3)
@@ -73,13 +89,15 @@ int main(int argc, char **argv) {
     bool is_last = muster_group_rank(group) == size - 1;
     if (is(argv[1], "strays"))
         return stray(group, is_last);
+    if (is_last && is(argv[1], "hides"))
+        hide();
     while (is_last && is(argv[1], "hangs"))
         pause();
     if (is_last) {
         dprintf(STDOUT_FILENO, "process %d freezes\n", getpid());
         raise(SIGSTOP);
     }
-    if (is(argv[1], "freezes") && muster_barrier(group, NULL) == MUSTER_OK)
+    if (!is(argv[1], "hangs") && muster_barrier(group, NULL) == MUSTER_OK)
         return finish(group);
     if (is(argv[2], "leave")) {
         muster_group_close(group);
