@@ -5,12 +5,14 @@
 #include "base/lock.h"
 #include "base/thread.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* A spare thread waits this long for another job. */
 #define IDLE_TIME (100 * MU_MS)
 /* The last user waits this long for the process's own jobs, which are about to end. */
 #define TIME_TO_DRAIN (200 * MU_MS)
+#define TIME_TO_EXIT (2 * MU_SECOND)
 
 enum { JOB_IDLE, JOB_WAITS_FOR_THREAD, JOB_ON_THREAD, JOB_RUNS, JOB_RUNS_AGAIN };
 
@@ -33,6 +35,7 @@ typedef struct idle_thread {
 
 typedef struct thread_set {
     int count;
+    int busy;        /* those that are not idle */
     int starting;    /* those that have yet to look at the backlog */
     mu_list idle;    /* the latest is last and is used first, so that the rest can time out */
     mu_list backlog; /* jobs that found no idle thread */
@@ -42,7 +45,6 @@ typedef struct thread_set {
 static struct {
     mu_lock lock;
     int users;
-    int busy;         /* threads that are not idle */
     mu_bell finished; /* rung when a job ends, or a thread stops being busy */
     thread_set sets[MU_THREAD_KIND_COUNT];
 } pool;
@@ -60,8 +62,11 @@ static void reset(void) {
     is_pool_thread = false;
 }
 
+static void await_workers(void);
+
 static void initialise(void) {
     reset();
+    atexit(await_workers);
     pthread_atfork(NULL, NULL, reset);
 }
 
@@ -80,6 +85,15 @@ static void sleep_unlocked(mu_bell *bell, int64_t deadline) {
     unlock_pool();
     mu_bell_sleep(bell, ticket, deadline);
     lock_pool();
+}
+
+/* At exit. A worker may be starting a library whose destructors are about to run. */
+static void await_workers(void) {
+    int64_t deadline = mu_now() + TIME_TO_EXIT;
+    lock_pool();
+    while (pool.sets[MU_THREAD_WORKER].busy > 0 && mu_now() < deadline)
+        sleep_unlocked(&pool.finished, deadline);
+    unlock_pool();
 }
 
 /* ---- A thread's life. All with the lock, which is dropped to run or to sleep. ---- */
@@ -116,7 +130,7 @@ static mu_job *await_job(thread_set *set, idle_thread *self) {
     if (!mu_list_empty(&set->backlog))
         return take_from_backlog(set);
     int64_t deadline = mu_now() + IDLE_TIME;
-    pool.busy--;
+    set->busy--;
     mu_bell_ring_fenced(&pool.finished);
     self->job = NULL;
     mu_list_append(&set->idle, &self->link);
@@ -151,7 +165,7 @@ static bool start_thread(mu_thread_kind kind) {
         return false;
     pool.sets[kind].count++;
     pool.sets[kind].starting++;
-    pool.busy++;
+    pool.sets[kind].busy++;
     return true;
 }
 
@@ -177,7 +191,7 @@ static _Atomic uint32_t *assign(mu_job *job) {
     idle_thread *thread = take_idle_thread(set);
     job->state = JOB_ON_THREAD;
     thread->job = job;
-    pool.busy++;
+    set->busy++;
     thread->bell.word += 2; /* counts a ring, so that a sleep about to begin does not */
     return &thread->bell.word;
 }
@@ -248,11 +262,18 @@ static void dismiss_idle_threads(thread_set *set) {
     }
 }
 
+static int count_busy_threads(void) {
+    int count = 0;
+    for (const thread_set *set = pool.sets; set < pool.sets + MU_THREAD_KIND_COUNT; set++)
+        count += set->busy;
+    return count;
+}
+
 void mu_pool_leave(void) {
     int64_t deadline = mu_now() + TIME_TO_DRAIN;
     lock_pool();
     pool.users--;
-    while (pool.users == 0 && pool.busy > is_pool_thread && mu_now() < deadline)
+    while (pool.users == 0 && count_busy_threads() > is_pool_thread && mu_now() < deadline)
         sleep_unlocked(&pool.finished, deadline);
     for (thread_set *set = pool.sets; set < pool.sets + MU_THREAD_KIND_COUNT; set++)
         dismiss_idle_threads(set);

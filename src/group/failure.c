@@ -16,6 +16,7 @@ void mu_failure_note_told(mu_failure *failure) {
 static void call_hook(muster_group *group, mu_failure_hook *hook, void *arg) {
     char message[MU_ERROR_CAPACITY];
     const mu_ledger *ledger = &group->ledger;
+    mu_ledger_await_buffers(&group->ledger);
     muster_status status = mu_ledger_report_unfinished(ledger);
     snprintf(message, sizeof message, "%s", muster_last_error());
     hook(&(muster_failure){.status = status,

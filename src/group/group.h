@@ -100,6 +100,7 @@ static inline muster_status mu_group_refuse(const muster_group *group, const mu_
 /* Every error that broke the group passes through here on its way to the program. */
 static inline muster_status mu_group_return(muster_group *group, muster_status status) {
     if (MU_UNLIKELY(status >= MUSTER_ERR_MISMATCH)) {
+        mu_ledger_await_buffers(&group->ledger);
         mu_failure_note_told(&group->failure);
         mu_health_await_dump(group->health);
     }

@@ -32,10 +32,7 @@ const char *muster_group_transport(muster_group *group, int peer) {
     if (mu_group_check(group) != MUSTER_OK || !has_rank(group, peer))
         return "none";
     MU_GROUP_KEEP(group);
-    mu_ledger_lock(&group->ledger);
-    const char *name = mu_host_transport(group->host, peer);
-    mu_ledger_unlock(&group->ledger);
-    return name;
+    return mu_host_transport(group->host, peer);
 }
 
 const char *muster_group_device_transport(muster_group *group) {

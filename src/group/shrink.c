@@ -71,6 +71,7 @@ muster_status muster_group_shrink(muster_group *group, int min_size, muster_grou
                         group->ledger.size);
     muster_status status = shrink(group, min_size, &roster, survivors);
     mu_roster_free(&roster);
+    mu_ledger_await_buffers(&group->ledger);
     if (status != MUSTER_OK)
         mu_error_set("cannot shrink group %s: %s", group->ledger.label, muster_last_error());
     return status;

@@ -97,12 +97,26 @@ static bool poll_across_machines(void *self) {
     return (host->running && mu_match_poll(host->match)) || moved;
 }
 
-/* Shared memory moves only when polled, so no buffer is touched after this. */
+/* Shared memory moves only when polled, so it touches no buffer after this. */
 static void stop_running(void *self) {
     mu_host *host = self;
     host->running = false;
     if (host->remote_wire)
         mu_remote_halt(host->remote);
+}
+
+/* NULL unless the group spans machines, and has formed. */
+static mu_remote *remote_if_begun(mu_host *host) {
+    mu_ledger_lock(host->ledger);
+    mu_remote *remote = host->remote_wire ? host->remote : NULL;
+    mu_ledger_unlock(host->ledger);
+    return remote;
+}
+
+static void await_halt(void *self) {
+    mu_remote *remote = remote_if_begun(self);
+    if (remote)
+        mu_remote_await_halt(remote);
 }
 
 muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **host) {
@@ -113,7 +127,8 @@ muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **hos
     self->health = health;
     mu_list_init(&self->announced);
     mu_list_init(&self->waiting);
-    ledger->host = (mu_engine){.self = self, .poll = poll_host, .fail = stop_running};
+    ledger->host = (mu_engine){
+        .self = self, .poll = poll_host, .fail = stop_running, .before_error = await_halt};
     self->match = mu_match_create(ledger, health);
     return self->match ? MUSTER_OK : mu_out_of_memory();
 }
@@ -163,10 +178,8 @@ void mu_host_begin(mu_host *host) {
 }
 
 muster_status mu_host_close(mu_host *host, int64_t deadline) {
-    mu_ledger_lock(host->ledger);
-    bool spans_machines = host->remote_wire;
-    mu_ledger_unlock(host->ledger);
-    muster_status status = spans_machines ? mu_remote_close(host->remote, deadline) : MUSTER_OK;
+    mu_remote *remote = remote_if_begun(host);
+    muster_status status = remote ? mu_remote_close(remote, deadline) : MUSTER_OK;
     mu_ledger_lock(host->ledger);
     stop_running(host);
     mu_ledger_unlock(host->ledger);
@@ -222,11 +235,14 @@ void mu_host_settle(mu_host *host) {
     host->ledger->host.poll(host);
 }
 
-const char *mu_host_transport(const mu_host *host, int peer) {
-    const mu_wire *wire = mu_match_wire(host->match, peer);
+const char *mu_host_transport(mu_host *host, int peer) {
     if (peer == host->ledger->rank)
         return "self";
-    if (wire && wire == host->remote_wire)
+    mu_ledger_lock(host->ledger);
+    const mu_wire *wire = mu_match_wire(host->match, peer);
+    bool is_remote = wire && wire == host->remote_wire;
+    mu_ledger_unlock(host->ledger);
+    if (is_remote)
         return mu_remote_transport(host->remote, peer);
     return wire ? wire->name : "none";
 }

@@ -21,7 +21,7 @@ void mu_host_destroy(mu_host *host);
  * once. The caller polls the backend before it drops the lock, or else calls mu_host_settle. */
 void mu_host_submit(mu_host *host, mu_op *op);
 void mu_host_settle(mu_host *host);
-/* With the ledger's lock. For muster_group_transport. */
-const char *mu_host_transport(const mu_host *host, int peer);
+/* For muster_group_transport. Without the lock, as it may load UCX. */
+const char *mu_host_transport(mu_host *host, int peer);
 
 #endif

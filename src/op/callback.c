@@ -4,6 +4,8 @@
 #include "base/error.h"
 
 static void run(mu_op *op, void (*done)(muster_status, void *), void *arg) {
+    if (mu_op_get_state(op) == MU_FAILED)
+        mu_ledger_await_buffers(op->ledger);
     done(mu_op_get_state(op) == MU_DONE ? MUSTER_OK : mu_ledger_report(op->ledger, op), arg);
 }
 

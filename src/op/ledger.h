@@ -144,6 +144,12 @@ static inline bool mu_ledger_in_doubt(const mu_ledger *ledger) {
     return *ledger->machine_failed != 0;
 }
 
+/* Whether a thread sleeps on the group's bell, or is about to. */
+static inline bool mu_ledger_has_sleeper(const mu_ledger *ledger) {
+    const mu_bell *bell = ledger->bell;
+    return bell->word & 1;
+}
+
 /* Makes the verdict this thread's last error, and returns its status. `op` may be NULL. */
 muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op);
 /* The same for the whole group, with what was pending here when it broke. */
@@ -168,6 +174,9 @@ static inline void mu_ledger_release(mu_ledger *ledger) {
     mu_refcount_release(&ledger->references);
 }
 
+/* Before the program hears that the group has failed, in any way: waits until its buffers are its
+ * own again. Failed operations end at once, but a transport may take a moment to stop. */
+void mu_ledger_await_buffers(mu_ledger *ledger);
 /* Breaks the group on every rank, unless it is broken already. Returns mu_ledger_report. */
 muster_status mu_ledger_fail(mu_ledger *ledger, muster_status status, const char *format, ...)
     MU_PRINTF(3, 4);

@@ -184,8 +184,10 @@ muster_status mu_progress_finish_call(mu_op *op) {
     mu_ledger_unlock(ledger);
     drive(ledger, wanted, MU_NEVER, true);
     muster_status status = outcome(op);
-    if (status != MUSTER_OK)
+    if (status != MUSTER_OK) {
+        mu_ledger_await_buffers(ledger);
         ledger->health.before_error(ledger->health.self);
+    }
     stop_driving(ledger);
     return status;
 }

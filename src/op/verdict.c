@@ -44,6 +44,11 @@ void mu_ledger_suspect(mu_ledger *ledger, muster_status status, const char *form
     mu_ledger_unlock(ledger);
 }
 
+void mu_ledger_await_buffers(mu_ledger *ledger) {
+    if (ledger->host.before_error)
+        ledger->host.before_error(ledger->host.self);
+}
+
 muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op) {
     muster_status status = mu_ledger_failure(ledger); /* first, as it publishes the verdict */
     const mu_verdict *verdict = &ledger->verdict;

@@ -14,6 +14,7 @@
 TEST(structs_agree) {
     CHECK_EQ(sizeof(mu_ucs_status), sizeof(ucs_status_t));
     CHECK_FIELD(mu_ucp_params, ucp_params_t, features);
+    CHECK_FIELD(mu_ucp_params, ucp_params_t, mt_workers_shared);
     CHECK_FIELD(mu_ucp_worker_params, ucp_worker_params_t, thread_mode);
     CHECK_FIELD(mu_ucp_ep_params, ucp_ep_params_t, address);
     CHECK_FIELD(mu_ucp_ep_params, ucp_ep_params_t, err_mode);
@@ -39,6 +40,7 @@ TEST(constants_agree) {
     CHECK_EQ(MU_UCS_LOG_ERROR, UCS_LOG_LEVEL_ERROR);
     CHECK_EQ(MU_UCS_LOG_STOP, UCS_LOG_FUNC_RC_STOP);
     CHECK_EQ(MU_UCP_FEATURES, UCP_PARAM_FIELD_FEATURES);
+    CHECK_EQ(MU_UCP_WORKERS_SHARED, UCP_PARAM_FIELD_MT_WORKERS_SHARED);
     CHECK_EQ(MU_UCP_FEATURE_TAG, UCP_FEATURE_TAG);
     CHECK_EQ(MU_UCP_FEATURE_WAKEUP, UCP_FEATURE_WAKEUP);
     CHECK_EQ(MU_UCP_WORKER_THREAD_MODE, UCP_WORKER_PARAM_FIELD_THREAD_MODE);

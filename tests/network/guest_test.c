@@ -109,6 +109,7 @@ MACHINES_TEST(a_child_forked_while_it_runs_is_told_so, "ab") {
     muster_group *group = job_open(NULL);
     char text[256];
     int status = 0;
+    check_sum(group, 1000);
     pid_t child = fork();
     if (child == 0) {
         CHECK_ERROR(muster_probe("ucx", text, sizeof text), MUSTER_ERR_SYSTEM, "forked");

@@ -1,7 +1,7 @@
 /* What a wire between machines must do when its ends are idle, leaving or broken. */
 #include "base/compiler.h"
 #include "group/group.h"
-#include "host/ucx/parcel.h"
+#include "host/ucx/packet.h"
 #include "network/machines.h"
 
 #include <signal.h>

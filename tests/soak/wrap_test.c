@@ -37,7 +37,7 @@ muster_status __wrap_mu_board_init(mu_board *board, const mu_segment *segment, m
 muster_status __wrap_mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *match,
                                       mu_remote **remote) {
     CHECK_OK(__real_mu_remote_create(ledger, health, match, remote));
-    (*remote)->watcher.polls = (unsigned)late_count;
+    (*remote)->watch.polls = (unsigned)late_count;
     for (mu_remote_peer *peer = (*remote)->peers; peer < (*remote)->peers + ledger->size; peer++)
         peer->frames_sent = peer->frames_received = (uint32_t)late_count;
     return MUSTER_OK;

@@ -1,16 +1,15 @@
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/fork.h"
 #include "host/mismatch.h"
 #include "host/network/remote_state.h"
-#include "host/ucx/api.h"
+#include "host/ucx/context.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 /* A peer's death or closing rings no bell, so a closing rank looks this often. */
 #define LOOK_FOR_LEAVERS (5 * MU_MS)
-#define TIME_TO_JOIN MU_SECOND
 /* The most that a GPU call's check has to say. */
 #define LARGEST_CHECK sizeof(uint64_t)
 
@@ -54,16 +53,17 @@ static bool needs_ucx(const mu_frame *frame) {
 static bool put_unconnected(mu_remote *remote, int rank, const mu_frame *frame,
                             const void *payload) {
     const mu_remote_peer *peer = &remote->peers[rank];
-    if (needs_ucx(frame) || remote->ucx)
-        mu_greeting_want(remote, rank);
+    /* A CPU group connects for its barriers too, as UCX is faster than the control links. */
+    if (needs_ucx(frame) || remote->ucx || !remote->ledger->device.self)
+        mu_handshake_start(remote, rank);
     if (!needs_ucx(frame)) {
         send_by_link(remote, rank, frame, payload);
         return true;
     }
-    if (remote->obstacle[0])
-        mu_remote_fault(remote, "%s", remote->obstacle);
-    else if (peer->obstacle)
-        mu_remote_fault(remote, "no data can go to rank %d: %s", rank, peer->obstacle);
+    if (remote->start_error[0])
+        mu_remote_fault(remote, "%s", remote->start_error);
+    else if (peer->connect_error)
+        mu_remote_fault(remote, "no data can go to rank %d: %s", rank, peer->connect_error);
     return false;
 }
 
@@ -71,15 +71,15 @@ static bool note_work(mu_remote *remote, bool taken) {
     if (!taken)
         mu_remote_fault(remote, "out of memory");
     if (mu_ucx_is_busy(remote->ucx))
-        mu_watcher_note_work(&remote->watcher);
+        mu_watcher_note_work(&remote->watch);
     return taken;
 }
 
 static bool put(mu_wire *wire, int rank, const mu_frame *frame, const void *payload) {
     mu_remote *remote = remote_of(wire);
     const mu_remote_peer *peer = &remote->peers[rank];
-    /* A message for a rank that is leaving stays pending, and the watchdog has the words for it. */
-    if (MU_UNLIKELY(remote->halted || remote->fault[0] || peer->leaving))
+    /* A message for a rank that is closing stays pending, and the watchdog has the words for it. */
+    if (MU_UNLIKELY(remote->halted || remote->fault[0] || peer->closing))
         return false;
     if (MU_UNLIKELY(!peer->connected))
         return put_unconnected(remote, rank, frame, payload);
@@ -104,7 +104,7 @@ static void pull(mu_wire *wire, mu_message *message) {
 static bool is_well_formed(const mu_remote *remote, const mu_envelope *envelope, size_t bytes) {
     const mu_frame *frame = &envelope->frame;
     return envelope->sender >= 0 && envelope->sender < remote->ledger->size &&
-           frame->type <= MU_FRAME_FAREWELL && frame->context < MU_CONTEXT_COUNT &&
+           frame->type <= MU_FRAME_CLOSE && frame->context < MU_CONTEXT_COUNT &&
            mu_signature_is_valid(&frame->signature) && bytes == mu_frame_payload_bytes(frame) &&
            bytes <= MU_LARGEST_PAYLOAD;
 }
@@ -114,13 +114,13 @@ static uint64_t frame_key(int sender, uint32_t number) {
 }
 
 /* False when out of memory. */
-static bool put_in_order(mu_remote *remote, mu_parcel *parcel) {
-    int sender = parcel->envelope.sender;
+static bool put_in_order(mu_remote *remote, mu_packet *packet) {
+    int sender = packet->envelope.sender;
     uint32_t *expected = &remote->peers[sender].frames_received;
-    if (parcel->envelope.number != *expected)
-        return mu_queue_map_append(&remote->early, frame_key(sender, parcel->envelope.number),
-                                   &parcel->link);
-    for (mu_list *next = &parcel->link; next;
+    if (packet->envelope.number != *expected)
+        return mu_queue_map_append(&remote->early, frame_key(sender, packet->envelope.number),
+                                   &packet->link);
+    for (mu_list *next = &packet->link; next;
          next = mu_queue_map_take(&remote->early, frame_key(sender, ++*expected)))
         mu_list_append(&remote->inbox, next);
     return true;
@@ -136,14 +136,14 @@ static void accept_frame(void *arg, const mu_envelope *envelope, const void *pay
                                 "same version of muster?");
         return;
     }
-    mu_parcel *parcel = mu_parcel_pack(&remote->spare, envelope, payload);
-    if (parcel && put_in_order(remote, parcel))
+    mu_packet *packet = mu_packet_pack(&remote->spare, envelope, payload);
+    if (packet && put_in_order(remote, packet))
         return;
-    free(parcel);
+    free(packet);
     mu_remote_fault(remote, "out of memory");
 }
 
-void mu_remote_settle_and_unlock(mu_remote *remote) {
+void mu_remote_poll_and_unlock(mu_remote *remote) {
     mu_ledger_drain(remote->ledger);
     mu_ledger_unlock(remote->ledger);
     mu_ledger_wake(remote->ledger);
@@ -157,21 +157,21 @@ static void receive_by_link(void *arg, int peer, const void *data, size_t length
     envelope.sender = head == sizeof envelope && !needs_ucx(&envelope.frame) ? peer : -1;
     mu_ledger_lock(remote->ledger);
     accept_frame(remote, &envelope, (const char *)data + head, length - head);
-    mu_remote_settle_and_unlock(remote);
+    mu_remote_poll_and_unlock(remote);
 }
 
 /* Returns whether to go on. */
-static bool deliver(mu_remote *remote, const mu_parcel *parcel) {
-    const mu_envelope *envelope = &parcel->envelope;
+static bool deliver(mu_remote *remote, const mu_packet *packet) {
+    const mu_envelope *envelope = &packet->envelope;
     mu_remote_peer *peer = &remote->peers[envelope->sender];
     if (envelope->frame.type < MU_FRAME_PRIVATE)
-        return mu_match_deliver(remote->match, envelope->sender, &envelope->frame, parcel->payload);
-    if (envelope->frame.type == MU_FRAME_KNOCK) {
-        peer->knocked = true;
-        mu_greeting_want(remote, envelope->sender);
+        return mu_match_deliver(remote->match, envelope->sender, &envelope->frame, packet->payload);
+    if (envelope->frame.type == MU_FRAME_HELLO) {
+        peer->said_hello = true;
+        mu_handshake_start(remote, envelope->sender);
     } else {
-        peer->leaving = peer->owed_leave = peer->let_us_go = true;
-        mu_greeting_let_go(remote, envelope->sender);
+        peer->closing = peer->owed_close_ack = peer->needs_no_more = true;
+        mu_handshake_ack_close(remote, envelope->sender);
     }
     return true;
 }
@@ -179,10 +179,10 @@ static bool deliver(mu_remote *remote, const mu_parcel *parcel) {
 static bool deliver_inbox(mu_remote *remote) {
     bool moved = !mu_list_empty(&remote->inbox);
     for (bool more = true; more && !mu_list_empty(&remote->inbox);) {
-        mu_parcel *parcel = mu_parcel_at(remote->inbox.next);
-        mu_list_remove(&parcel->link);
-        more = deliver(remote, parcel);
-        mu_parcel_recycle(&remote->spare, parcel);
+        mu_packet *packet = mu_packet_at(remote->inbox.next);
+        mu_list_remove(&packet->link);
+        more = deliver(remote, packet);
+        mu_packet_recycle(&remote->spare, packet);
     }
     return moved;
 }
@@ -193,10 +193,15 @@ static bool poll_ucx(mu_remote *remote) {
         int rank = message->peer;
         remote->peers[rank].moving--;
         mu_match_finish(message);
-        mu_greeting_let_go(remote, rank);
+        mu_handshake_ack_close(remote, rank);
     }
-    mu_watcher_note_poll(remote, moved);
-    return moved;
+    mu_watcher_note_poll(&remote->watch);
+    if (moved) {
+        mu_watcher_note_work(&remote->watch);
+        return true;
+    }
+    /* Only the watcher can wake a thread that is going to sleep on this group. */
+    return !remote->watch.armed && mu_ledger_has_sleeper(remote->ledger) && !mu_remote_arm(remote);
 }
 
 static bool poll_remote(mu_wire *wire) {
@@ -214,38 +219,17 @@ static void note_break(void *arg, int rank, const char *cause) {
     mu_remote *remote = arg;
     bool known = rank != MUSTER_ANY_RANK;
     if (remote->halted || remote->symptom[0] ||
-        (known && (remote->peers[rank].let_us_go || mu_health_is_gone(remote->health, rank))))
+        (known && (remote->peers[rank].needs_no_more || mu_health_is_gone(remote->health, rank))))
         return;
     mu_text text = MU_TEXT(remote->symptom);
     mu_text_add(&text, "rank %d lost a UCX connection", remote->ledger->rank);
     if (known)
         mu_text_add(&text, " to rank %d", rank);
     mu_text_add(&text, ": %s", cause);
-    mu_watcher_summon(&remote->watcher);
+    mu_job_schedule(&remote->job);
 }
 
 /* ---- From start to end ---- */
-
-void mu_remote_start_ucx(mu_remote *remote) {
-    mu_ledger *ledger = remote->ledger;
-    mu_ucx *ucx = NULL;
-    muster_status status =
-        mu_ucx_open(ledger, &mu_health_card(remote->health, ledger->rank)->address,
-                    (mu_ucx_events){remote, accept_frame, note_break}, &ucx);
-    mu_ledger_lock(ledger);
-    remote->tried_ucx = true;
-    if (status != MUSTER_OK)
-        snprintf(remote->obstacle, sizeof remote->obstacle, "%s", muster_last_error());
-    if (remote->halted)
-        mu_ucx_close(ucx);
-    else
-        remote->ucx = ucx;
-    for (int rank = 0; rank < ledger->size && !remote->halted; rank++) {
-        if (remote->peers[rank].wanted)
-            mu_greeting_want(remote, rank);
-    }
-    mu_ledger_unlock(ledger);
-}
 
 muster_status mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *match,
                                mu_remote **remote) {
@@ -262,52 +246,45 @@ muster_status mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *m
     self->health = health;
     self->match = match;
     mu_list_init(&self->inbox);
-    mu_parcel_pool_init(&self->spare);
-    self->watcher.wake_fd = mu_event_open();
-    if (self->watcher.wake_fd < 0)
-        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot create an eventfd");
-    if (!ledger->device.self)
-        mu_remote_start_ucx(self);
-    return MUSTER_OK;
+    mu_packet_pool_init(&self->spare);
+    self->events = (mu_ucx_events){self, accept_frame, note_break};
+    return mu_ucx_job_init(self);
 }
 
 mu_wire *mu_remote_begin(mu_remote *remote) {
-    if (remote->ucx)
-        mu_watcher_start(remote);
     mu_health_subscribe(remote->health, MU_TOPIC_HOST, receive_by_link, remote);
-    mu_health_subscribe(remote->health, MU_TOPIC_UCX, mu_greeting_receive, remote);
+    mu_health_subscribe(remote->health, MU_TOPIC_UCX, mu_handshake_receive, remote);
     return &remote->wire;
 }
 
-const char *mu_remote_transport(const mu_remote *remote, int peer) {
-    bool has_ucx = remote->tried_ucx ? !remote->obstacle[0]
-                                     : mu_ucp_load(&remote->ledger->settings) == MUSTER_OK;
-    return has_ucx && !remote->peers[peer].obstacle ? remote->wire.name : "none";
+const char *mu_remote_transport(mu_remote *remote, int peer) {
+    mu_ledger_lock(remote->ledger);
+    bool is_tried = remote->ucx_state == MU_UCX_TRIED;
+    bool has_failed = remote->start_error[0] || remote->peers[peer].connect_error;
+    mu_ledger_unlock(remote->ledger);
+    if (has_failed || (!is_tried && mu_ucx_load(&remote->ledger->settings) != MUSTER_OK))
+        return "none";
+    return remote->wire.name;
 }
 
-void mu_remote_halt(mu_remote *remote) {
-    remote->halted = true;
-    mu_ucx_close(remote->ucx);
-    remote->ucx = NULL;
-    mu_watcher_summon(&remote->watcher);
-}
-
-static bool is_holding_us(const mu_remote *remote, int rank) {
+static bool still_needs_us(const mu_remote *remote, int rank) {
     const mu_remote_peer *peer = &remote->peers[rank];
-    return (peer->greeted || peer->frames_sent > 0) && !peer->let_us_go && !remote->halted &&
-           !mu_health_is_gone(remote->health, rank);
+    return (peer->address_sent || peer->frames_sent > 0) && !peer->needs_no_more &&
+           !remote->halted && !mu_health_is_gone(remote->health, rank);
 }
 
-/* With the lock, which it drops to sleep; other threads poll. False at the deadline. */
-static bool await_leave(mu_remote *remote, int rank, int64_t deadline) {
+/* With the lock, which it drops to sleep. False at the deadline. */
+static bool await_close_ack(mu_remote *remote, int rank, int64_t deadline) {
     mu_ledger *ledger = remote->ledger;
-    while (is_holding_us(remote, rank) && mu_now() < deadline) {
+    while (still_needs_us(remote, rank) && mu_now() < deadline) {
         uint32_t ticket = mu_bell_arm(ledger->bell);
+        bool moved = ledger->host.poll(ledger->host.self);
         mu_ledger_unlock(ledger);
-        mu_bell_sleep(ledger->bell, ticket, MU_MIN(deadline, mu_now() + LOOK_FOR_LEAVERS));
+        if (!moved)
+            mu_bell_sleep(ledger->bell, ticket, MU_MIN(deadline, mu_now() + LOOK_FOR_LEAVERS));
         mu_ledger_lock(ledger);
     }
-    return !is_holding_us(remote, rank);
+    return !still_needs_us(remote, rank);
 }
 
 /* Closing a connection can discard what the peer has not read, whatever UCX's flush says. */
@@ -318,11 +295,11 @@ muster_status mu_remote_close(mu_remote *remote, int64_t deadline) {
     bool was_running = !remote->halted;
     remote->closing = true;
     for (int rank = 0; rank < ledger->size; rank++) {
-        if (is_holding_us(remote, rank))
-            send_by_link(remote, rank, &(mu_frame){.type = MU_FRAME_FAREWELL}, NULL);
+        if (still_needs_us(remote, rank))
+            send_by_link(remote, rank, &(mu_frame){.type = MU_FRAME_CLOSE}, NULL);
     }
     for (int rank = 0; rank < ledger->size && status == MUSTER_OK; rank++) {
-        if (!await_leave(remote, rank, deadline))
+        if (!await_close_ack(remote, rank, deadline))
             status = mu_error(MUSTER_ERR_TIMEOUT,
                               "group %s: rank %d timed out while closing, as rank %d has not "
                               "received all that was sent to it",
@@ -332,23 +309,20 @@ muster_status mu_remote_close(mu_remote *remote, int64_t deadline) {
         status = mu_ledger_report(ledger, NULL);
     mu_remote_halt(remote);
     mu_ledger_unlock(ledger);
-    mu_thread_join_until(&remote->watcher.thread, MU_MAX(deadline, mu_now() + TIME_TO_JOIN));
+    mu_remote_await_halt(remote);
     return status;
 }
 
 void mu_remote_destroy(mu_remote *remote) {
     if (!remote)
         return;
-    remote->halted = true;
-    mu_ucx_close(remote->ucx);
     for (mu_remote_peer *peer = remote->peers; peer < remote->peers + remote->ledger->size;
          peer++) {
         free(peer->address);
-        free(peer->obstacle);
+        free(peer->connect_error);
     }
     mu_queue_map_drain(&remote->early, &remote->inbox);
-    mu_parcels_free(&remote->inbox);
-    mu_parcel_pool_free(&remote->spare);
-    mu_fd_close(&remote->watcher.wake_fd);
+    mu_packets_free(&remote->inbox);
+    mu_packet_pool_free(&remote->spare);
     free(remote);
 }

@@ -10,20 +10,24 @@
 
 typedef struct mu_remote mu_remote;
 
-/* On the forming thread. Blocks while UCX starts, except in a GPU group, where that waits for the
- * first host buffer. UCX's absence is no error yet. `*remote` is to be destroyed even on error. */
+/* UCX starts later, in the background: in a CPU group for the first frame, and in a GPU group for
+ * the first host buffer. `*remote` is to be destroyed even on error. */
 muster_status mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *match,
                                mu_remote **remote);
 void mu_remote_destroy(mu_remote *remote);
 
-/* These three are called with the ledger's lock. */
+/* These two are called with the ledger's lock. */
 mu_wire *mu_remote_begin(mu_remote *remote);
-/* No buffer is touched after this. */
+/* Stops polling, and has the UCX worker destroyed in the background. */
 void mu_remote_halt(mu_remote *remote);
-/* "ucx", or "none" if this rank or the peer is known to be without it. */
-const char *mu_remote_transport(const mu_remote *remote, int peer);
 
-/* Without the lock, once begun: waits until the peers have all that was sent to them, and halts. */
+/* The rest are called without the lock, once begun, and block. */
+
+/* If the wire has halted, waits until it touches no buffer any more. */
+void mu_remote_await_halt(mu_remote *remote);
+/* "ucx", or "none" if this rank or the peer is known to be without it. */
+const char *mu_remote_transport(mu_remote *remote, int peer);
+/* Waits until the peers have all that was sent to them, and halts. */
 muster_status mu_remote_close(mu_remote *remote, int64_t deadline);
 
 #endif

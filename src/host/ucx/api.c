@@ -1,7 +1,6 @@
 #include "host/ucx/api.h"
 
 #include "base/error.h"
-#include "base/lock.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "host/ucx/guest.h"
@@ -72,15 +71,11 @@ static muster_status load(const char *file) {
 }
 
 muster_status mu_ucp_load(const mu_settings *settings) {
-    static mu_lock lock = {.level = MU_LOCK_OUTER};
     static bool loaded;
-    muster_status status = MUSTER_OK;
-    mu_lock_take(&lock);
     if (!loaded)
-        status = load(settings->ucx_library[0] ? settings->ucx_library : "libucp.so.0");
-    loaded = status == MUSTER_OK;
-    mu_lock_drop(&lock);
-    return status;
+        MU_TRY(load(settings->ucx_library[0] ? settings->ucx_library : "libucp.so.0"));
+    loaded = true;
+    return MUSTER_OK;
 }
 
 muster_status mu_ucp_check(mu_ucs_status status, const char *attempt) {

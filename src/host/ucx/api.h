@@ -20,12 +20,17 @@ static inline mu_ucs_status mu_ucs_status_of(const void *result) {
     return (mu_ucs_status)(is_request ? MU_UCS_IN_PROGRESS : (intptr_t)result);
 }
 
-enum { MU_UCP_FEATURES = 1 << 0 };
+enum { MU_UCP_FEATURES = 1 << 0, MU_UCP_WORKERS_SHARED = 1 << 5 };
 enum { MU_UCP_FEATURE_TAG = 1 << 0, MU_UCP_FEATURE_WAKEUP = 1 << 4 };
 
 typedef struct mu_ucp_params {
     uint64_t field_mask;
     uint64_t features;
+    size_t request_size;
+    void (*request_init)(void *request);
+    void (*request_cleanup)(void *request);
+    uint64_t tag_sender_mask;
+    int mt_workers_shared;
 } mu_ucp_params;
 
 enum { MU_UCP_WORKER_THREAD_MODE = 1 << 0, MU_UCS_THREAD_SERIALIZED = 1 };
@@ -118,7 +123,8 @@ typedef struct mu_ucp_calls {
 /* Valid once mu_ucp_load has succeeded. */
 extern mu_ucp_calls mu_ucp;
 
-/* Loads the library for good, unless that has been done. The error says what to install. */
+/* Loads the library for good, unless that has been done. One thread at a time may call it. The
+ * error says what to install. */
 muster_status mu_ucp_load(const mu_settings *settings);
 /* Makes a failure this thread's last error, with what UCX last logged on this thread. */
 muster_status mu_ucp_check(mu_ucs_status status, const char *attempt);

@@ -25,11 +25,11 @@ typedef struct slot {
     } frame;
 } slot;
 
-_Static_assert(offsetof(mu_parcel, payload) == offsetof(mu_parcel, envelope) + sizeof(mu_envelope),
-               "a parcel goes as one run of bytes");
+_Static_assert(offsetof(mu_packet, payload) == offsetof(mu_packet, envelope) + sizeof(mu_envelope),
+               "a packet goes as one run of bytes");
 
 struct mu_ucx {
-    void *context;
+    mu_ucx_context *context;
     void *worker;
     void *address;
     size_t address_length;
@@ -38,20 +38,20 @@ struct mu_ucx {
     int size;
     bool closing;
     mu_ucx_events events;
-    mu_list busy; /* parcels that UCX has */
-    mu_parcel_pool spare;
+    mu_list busy; /* packets that UCX has */
+    mu_packet_pool spare;
     mu_list finished; /* messages */
     slot slots[SLOTS];
     mu_ucx_peer peers[];
 };
 
-static void report(mu_ucx_peer *peer, mu_ucs_status status) {
-    mu_ucx *ucx = peer->ucx;
-    ucx->events.broke(ucx->events.arg, (int)(peer - ucx->peers), mu_ucp.ucs_status_string(status));
+static void report(mu_ucx *ucx, int peer, mu_ucs_status status) {
+    if (!ucx->closing)
+        ucx->events.broke(ucx->events.arg, peer, mu_ucp.ucs_status_string(status));
 }
 
-static void report_unknown(mu_ucx *ucx, mu_ucs_status status) {
-    ucx->events.broke(ucx->events.arg, MUSTER_ANY_RANK, mu_ucp.ucs_status_string(status));
+static void report_peer(mu_ucx_peer *peer, mu_ucs_status status) {
+    report(peer->ucx, (int)(peer - peer->ucx->peers), status);
 }
 
 static void on_slot_filled(void *request, mu_ucs_status status, const void *info, void *arg);
@@ -70,7 +70,7 @@ static void open_slot(slot *in) {
         void *request = mu_ucp.ucp_tag_recv_nbx(ucx->worker, &in->frame, sizeof in->frame,
                                                 FRAME_TAG, UINT64_MAX, &param);
         if (mu_ucs_status_of(request) != MU_UCS_IN_PROGRESS) {
-            report_unknown(ucx, mu_ucs_status_of(request));
+            report(ucx, MUSTER_ANY_RANK, mu_ucs_status_of(request));
             return;
         }
         if (in->filled)
@@ -88,7 +88,7 @@ static void on_slot_filled(void *request, mu_ucs_status status, const void *info
     if (ucx->closing)
         return;
     if (status != MU_UCS_OK)
-        report_unknown(ucx, status);
+        report(ucx, MUSTER_ANY_RANK, status);
     else if (length >= sizeof(mu_envelope))
         ucx->events.arrived(ucx->events.arg, &in->frame.envelope, in->frame.payload,
                             length - sizeof(mu_envelope));
@@ -101,10 +101,7 @@ static void on_slot_filled(void *request, mu_ucs_status status, const void *info
 }
 
 static muster_status start_worker(mu_ucx *ucx) {
-    mu_ucp_worker_params params = {MU_UCP_WORKER_THREAD_MODE, MU_UCS_THREAD_SERIALIZED};
-    mu_ucs_status status = mu_ucp.ucp_worker_create(ucx->context, &params, &ucx->worker);
-    if (status == MU_UCS_OK)
-        status = mu_ucp.ucp_worker_get_efd(ucx->worker, &ucx->event_fd);
+    mu_ucs_status status = mu_ucp.ucp_worker_get_efd(ucx->worker, &ucx->event_fd);
     if (status == MU_UCS_OK)
         status = mu_ucp.ucp_worker_get_address(ucx->worker, &ucx->address, &ucx->address_length);
     MU_TRY(mu_ucp_check(status, "create a worker"));
@@ -124,9 +121,10 @@ muster_status mu_ucx_open(const mu_ledger *ledger, const mu_address *interface,
     self->size = ledger->size;
     self->events = events;
     mu_list_init(&self->busy);
-    mu_parcel_pool_init(&self->spare);
+    mu_packet_pool_init(&self->spare);
     mu_list_init(&self->finished);
-    muster_status status = mu_ucx_context_open(&ledger->settings, interface, &self->context);
+    muster_status status =
+        mu_ucx_worker_create(&ledger->settings, interface, &self->context, &self->worker);
     if (status == MUSTER_OK)
         status = start_worker(self);
     if (status != MUSTER_OK) {
@@ -148,7 +146,7 @@ static mu_ucx_peer *peer_at(mu_ucx *ucx, int rank) {
 
 static void on_endpoint_error(void *arg, void *endpoint, mu_ucs_status status) {
     (void)endpoint;
-    report(arg, status);
+    report_peer(arg, status);
 }
 
 muster_status mu_ucx_connect(mu_ucx *ucx, int peer, const void *address) {
@@ -163,51 +161,51 @@ muster_status mu_ucx_connect(mu_ucx *ucx, int peer, const void *address) {
 
 /* ---- Requests ---- */
 
-static void conclude(mu_parcel *parcel, mu_ucs_status status) {
-    mu_ucx *ucx = parcel->peer->ucx;
-    mu_list_remove(&parcel->link);
-    mu_parcel_recycle(&ucx->spare, parcel);
+static void conclude(mu_packet *packet, mu_ucs_status status) {
+    mu_ucx *ucx = packet->peer->ucx;
+    mu_list_remove(&packet->link);
+    mu_packet_recycle(&ucx->spare, packet);
     if (status != MU_UCS_OK)
-        report(parcel->peer, status);
-    else if (parcel->message)
-        mu_list_append(&ucx->finished, &parcel->message->link);
+        report_peer(packet->peer, status);
+    else if (packet->message && !ucx->closing) /* by then the message may be gone */
+        mu_list_append(&ucx->finished, &packet->message->link);
 }
 
-static void on_sent(void *request, mu_ucs_status status, void *parcel) {
-    conclude(parcel, status);
+static void on_sent(void *request, mu_ucs_status status, void *packet) {
+    conclude(packet, status);
     mu_ucp.ucp_request_free(request);
 }
 
-static void on_received(void *request, mu_ucs_status status, const void *info, void *parcel) {
+static void on_received(void *request, mu_ucs_status status, const void *info, void *packet) {
     (void)info;
-    on_sent(request, status, parcel);
+    on_sent(request, status, packet);
 }
 
-static mu_ucp_request_param prepare(mu_ucx *ucx, mu_parcel *parcel, int peer, mu_message *message) {
-    parcel->peer = peer_at(ucx, peer);
-    parcel->message = message;
-    parcel->receives = false;
-    mu_list_append(&ucx->busy, &parcel->link);
+static mu_ucp_request_param prepare(mu_ucx *ucx, mu_packet *packet, int peer, mu_message *message) {
+    packet->peer = peer_at(ucx, peer);
+    packet->message = message;
+    packet->receives = false;
+    mu_list_append(&ucx->busy, &packet->link);
     return (mu_ucp_request_param){.op_attr_mask = MU_UCP_OP_CALLBACK | MU_UCP_OP_USER_DATA |
                                                   MU_UCP_OP_MEMORY_TYPE,
                                   .cb.send = on_sent,
-                                  .user_data = parcel,
+                                  .user_data = packet,
                                   .memory_type = MU_UCS_MEMORY_HOST};
 }
 
-static void track(mu_parcel *parcel, void *result) {
-    parcel->request = result;
+static void track(mu_packet *packet, void *result) {
+    packet->request = result;
     if (mu_ucs_status_of(result) != MU_UCS_IN_PROGRESS)
-        conclude(parcel, mu_ucs_status_of(result));
+        conclude(packet, mu_ucs_status_of(result));
 }
 
 bool mu_ucx_send(mu_ucx *ucx, int peer, const mu_envelope *envelope, const void *payload) {
-    mu_parcel *parcel = mu_parcel_pack(&ucx->spare, envelope, payload);
-    if (!parcel)
+    mu_packet *packet = mu_packet_pack(&ucx->spare, envelope, payload);
+    if (!packet)
         return false;
-    mu_ucp_request_param param = prepare(ucx, parcel, peer, NULL);
+    mu_ucp_request_param param = prepare(ucx, packet, peer, NULL);
     size_t bytes = sizeof *envelope + mu_frame_payload_bytes(&envelope->frame);
-    track(parcel, mu_ucp.ucp_tag_send_nbx(parcel->peer->endpoint, &parcel->envelope, bytes,
+    track(packet, mu_ucp.ucp_tag_send_nbx(packet->peer->endpoint, &packet->envelope, bytes,
                                           FRAME_TAG, &param));
     return true;
 }
@@ -216,28 +214,28 @@ static uint64_t tag_of(int sender, const mu_message *message) {
     return (uint64_t)sender << TICKET_BITS | (uint32_t)message->ticket;
 }
 
-static mu_parcel *empty_parcel(mu_ucx *ucx) {
-    return mu_parcel_pack(&ucx->spare, &(mu_envelope){0}, NULL);
+static mu_packet *empty_packet(mu_ucx *ucx) {
+    return mu_packet_pack(&ucx->spare, &(mu_envelope){0}, NULL);
 }
 
 bool mu_ucx_push(mu_ucx *ucx, mu_message *message) {
-    mu_parcel *parcel = empty_parcel(ucx);
-    if (!parcel)
+    mu_packet *packet = empty_packet(ucx);
+    if (!packet)
         return false;
-    mu_ucp_request_param param = prepare(ucx, parcel, message->peer, message);
-    track(parcel, mu_ucp.ucp_tag_send_nbx(parcel->peer->endpoint, message->data, message->bytes,
+    mu_ucp_request_param param = prepare(ucx, packet, message->peer, message);
+    track(packet, mu_ucp.ucp_tag_send_nbx(packet->peer->endpoint, message->data, message->bytes,
                                           tag_of(ucx->rank, message), &param));
     return true;
 }
 
 bool mu_ucx_pull(mu_ucx *ucx, mu_message *message) {
-    mu_parcel *parcel = empty_parcel(ucx);
-    if (!parcel)
+    mu_packet *packet = empty_packet(ucx);
+    if (!packet)
         return false;
-    mu_ucp_request_param param = prepare(ucx, parcel, message->peer, message);
+    mu_ucp_request_param param = prepare(ucx, packet, message->peer, message);
     param.cb.recv = on_received;
-    parcel->receives = true;
-    track(parcel, mu_ucp.ucp_tag_recv_nbx(ucx->worker, message->data, message->bytes,
+    packet->receives = true;
+    track(packet, mu_ucp.ucp_tag_recv_nbx(ucx->worker, message->data, message->bytes,
                                           tag_of(message->peer, message), UINT64_MAX, &param));
     return true;
 }
@@ -258,11 +256,15 @@ mu_message *mu_ucx_take_finished(mu_ucx *ucx) {
     return message;
 }
 
-int mu_ucx_arm(mu_ucx *ucx) {
+int mu_ucx_event_fd(const mu_ucx *ucx) {
+    return ucx->event_fd;
+}
+
+bool mu_ucx_arm(mu_ucx *ucx) {
     mu_ucs_status status = mu_ucp.ucp_worker_arm(ucx->worker);
     if (status != MU_UCS_OK && status != MU_UCS_BUSY)
-        report_unknown(ucx, status);
-    return status == MU_UCS_OK ? ucx->event_fd : -1;
+        report(ucx, MUSTER_ANY_RANK, status);
+    return status == MU_UCS_OK;
 }
 
 /* ---- Closing ---- */
@@ -273,8 +275,8 @@ static void cut_off(mu_ucx *ucx) {
     mu_ucp_request_param force = {.op_attr_mask = MU_UCP_OP_FLAGS, .flags = MU_UCP_CLOSE_FORCE};
     ucx->closing = true;
     MU_LIST_EACH(node, &ucx->busy) {
-        if (mu_parcel_at(node)->receives)
-            mu_ucp.ucp_request_cancel(ucx->worker, mu_parcel_at(node)->request);
+        if (mu_packet_at(node)->receives)
+            mu_ucp.ucp_request_cancel(ucx->worker, mu_packet_at(node)->request);
     }
     for (slot *in = ucx->slots; in < ucx->slots + SLOTS; in++) {
         if (in->request) {
@@ -292,23 +294,20 @@ static void cut_off(mu_ucx *ucx) {
             break;
     }
     MU_LIST_EACH(node, &ucx->busy) {
-        mu_ucp.ucp_request_free(mu_parcel_at(node)->request);
+        mu_ucp.ucp_request_free(mu_packet_at(node)->request);
     }
 }
 
 /* UCX cannot cancel a receive that is half done. Only the end of the worker stops that one. */
 void mu_ucx_close(mu_ucx *ucx) {
-    if (!ucx)
-        return;
+    mu_lock_assert_may_block();
     if (ucx->address)
         mu_ucp.ucp_worker_release_address(ucx->worker, ucx->address);
     if (ucx->worker) {
         cut_off(ucx);
-        mu_ucp.ucp_worker_destroy(ucx->worker);
+        mu_ucx_worker_destroy(ucx->context, ucx->worker);
     }
-    if (ucx->context)
-        mu_ucx_context_close(ucx->context);
-    mu_parcels_free(&ucx->busy);
-    mu_parcel_pool_free(&ucx->spare);
+    mu_packets_free(&ucx->busy);
+    mu_packet_pool_free(&ucx->spare);
     free(ucx);
 }

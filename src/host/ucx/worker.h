@@ -1,11 +1,11 @@
 /* One group's UCX worker. All goes as tagged messages: frames under one tag, and each large message
  * under its own, from and to its buffer. Active messages would start the handshake that context.c
- * avoids. One thread at a time may use it, and only opening blocks. */
+ * avoids. One thread at a time may use it, and only opening and closing block. */
 #ifndef MU_HOST_UCX_WORKER_H
 #define MU_HOST_UCX_WORKER_H
 
 #include "base/socket.h"
-#include "host/ucx/parcel.h"
+#include "host/ucx/packet.h"
 #include "op/ledger.h"
 
 typedef struct mu_ucx mu_ucx;
@@ -21,7 +21,7 @@ typedef struct mu_ucx_events {
 
 muster_status mu_ucx_open(const mu_ledger *ledger, const mu_address *interface,
                           mu_ucx_events events, mu_ucx **ucx);
-/* Drops whatever is under way, and touches no buffer afterwards. NULL is allowed. */
+/* Drops whatever is under way, and touches no buffer afterwards. It raises no events. */
 void mu_ucx_close(mu_ucx *ucx);
 
 const void *mu_ucx_address(const mu_ucx *ucx, size_t *length);
@@ -38,7 +38,8 @@ bool mu_ucx_progress(mu_ucx *ucx);
 /* A message that has been pushed or pulled in full, or NULL. */
 mu_message *mu_ucx_take_finished(mu_ucx *ucx);
 
-/* A descriptor that turns readable when there is more to do, or -1 if there is already. */
-int mu_ucx_arm(mu_ucx *ucx);
+/* Has the descriptor turn readable when there is more to do. False if there is already. */
+bool mu_ucx_arm(mu_ucx *ucx);
+int mu_ucx_event_fd(const mu_ucx *ucx);
 
 #endif
