@@ -1,6 +1,7 @@
 """Process groups for GPUs and CPUs. For torch.distributed, import muster.torch."""
 
-from ._group import Group, Op, Work
+from ._group import Group, Op
+from ._handle import Work
 from ._library import Error, Status, library
 
 __all__ = ["Error", "Group", "Op", "Status", "Work"]

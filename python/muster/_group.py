@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-import time
 import weakref
-from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p, pointer
 from typing import Literal, get_args
 
 from ._arrays import Array, Memory, memory_of
+from ._handle import Handle, Work, wait_in_slices
 from ._library import (
     ANY_RANK,
+    GUARD_STREAMS,
     HOST_BUFFERS,
     NO_COLOR,
     Call,
@@ -27,16 +27,6 @@ from ._library import (
 )
 
 Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]  # in muster_op's order
-_SLICE_MS = 50  # Python handles signals between the slices of a wait
-
-
-def _await(wait: Callable[[int], int], timeout: float | None) -> int:
-    end = math.inf if timeout is None else time.monotonic() + timeout
-    while True:
-        left_ms = (end - time.monotonic()) * 1000
-        status = wait(math.ceil(min(max(left_ms, 0), _SLICE_MS)))
-        if status != Status.PENDING or left_ms <= _SLICE_MS:
-            return status
 
 
 def _op_of(op: Op, memory: Memory) -> int:
@@ -45,50 +35,6 @@ def _op_of(op: Op, memory: Memory) -> int:
     if memory.is_complex and op not in ("sum", "avg"):
         raise Error(f"op {op} does not apply to {memory.type_name}")
     return get_args(Op).index(op)
-
-
-class Work:
-    """A posted operation. Its group keeps its arrays alive until it is over."""
-
-    def __init__(self, memories: list[Memory], pending: dict[Work, None]) -> None:
-        self._handle = c_void_p()
-        self._source = c_int(ANY_RANK)
-        self._memories = memories
-        self._pending = pending
-        self._has_raised = False
-
-    def __del__(self, release: Callable[[c_void_p], object] = library.muster_work_release) -> None:
-        release(self._handle)
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """True once the data is good; False if `timeout` seconds pass first."""
-        status = _await(lambda ms: library.muster_work_wait(self._handle, ms), timeout)
-        if status == Status.PENDING:
-            return False
-        # After a failure a kernel may still be running, so the arrays stay until the group closes.
-        self._has_raised = status != Status.OK
-        check(status)
-        self._pending.pop(self, None)
-        self._memories = []
-        return True
-
-    def wait_stream(self, stream: int = 0) -> None:
-        """Orders a CUDA stream's later work after the operation, without waiting for the GPU."""
-        check(library.muster_work_wait_stream(self._handle, stream))
-
-    @property
-    def source(self) -> int:
-        """The sender, once a recv is done."""
-        return self._source.value
-
-
-def _close(handle: c_void_p, pending: dict[Work, None]) -> int:
-    """Whatever is pending here has been given up, and closing would wait for it."""
-    if any(library.muster_work_wait(work._handle, 0) == Status.PENDING for work in list(pending)):
-        library.muster_group_abort(handle, b"it was closed with work pending")
-    status: int = library.muster_group_close(handle)
-    pending.clear()
-    return status
 
 
 class Group:
@@ -118,17 +64,17 @@ class Group:
             world_size=c_integer(world_size),
             device=c_text(device),
             timeout_ms=math.ceil((timeout or 0) * 1000),
+            flags=GUARD_STREAMS,
         )
         handle = c_void_p()
         check(library.muster_group_open(options, byref(handle)))
         self._own(handle)
 
-    def _own(self, handle: c_void_p) -> None:
-        self._opened = handle
-        self._pending: dict[Work, None] = {}  # oldest first
-        self._closer = weakref.finalize(self, _close, handle, self._pending)
-        self.rank: int = library.muster_group_rank(handle)
-        self.size: int = library.muster_group_size(handle)
+    def _own(self, opened: c_void_p) -> None:
+        self.rank: int = library.muster_group_rank(opened)
+        self.size: int = library.muster_group_size(opened)
+        self._handle = Handle(opened)
+        weakref.finalize(self, self._handle.close).atexit = False
 
     @classmethod
     def _adopt(cls, handle: c_void_p) -> Group:
@@ -136,91 +82,89 @@ class Group:
         group._own(handle)
         return group
 
-    @property
-    def _handle(self) -> c_void_p:
-        if not self._closer.alive:
-            raise Error("the group is closed")
-        return self._opened
-
     def __enter__(self) -> Group:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, _: object) -> None:
         if kind is None:
             self.close()
-        elif self._closer.alive:
+        elif self._handle.is_open:
             self.abort(f"{kind.__name__}: {error}".replace("\0", ""))
-            self._closer()
+            self._handle.close()
 
     # ---- The group ----
 
     @property
     def device(self) -> int | None:
         """The CUDA device's ordinal."""
-        ordinal: int = library.muster_group_device(self._handle)
+        ordinal = self._handle.call("group_device")
         return None if ordinal < 0 else ordinal
 
     def ready(self, timeout: float | None = None) -> bool:
         """True once the group has formed; raises if it is broken."""
-        status = _await(lambda ms: library.muster_group_ready(self._handle, ms), timeout)
+        status = wait_in_slices(lambda ms: self._handle.call("group_ready", ms), timeout)
         if status != Status.PENDING:
-            check(status)
+            self._handle.alarm.check(status)
         return status == Status.OK
 
     def split(self, color: int | None, key: int = 0) -> Group | None:
         """A collective. Ranks of one color form a child, ordered by key; None gives no child."""
         arguments = (NO_COLOR if color is None else c_integer(color), c_integer(key))
-        child = c_void_p()
-        self.barrier()  # this wait can be interrupted, and the split's cannot
-        check(library.muster_group_split(self._handle, *arguments, byref(child)))
+        try:
+            child = self._handle.make_child("group_split", *arguments)
+        except KeyboardInterrupt:
+            self.abort("it was interrupted")
+            raise
         return self._adopt(child) if child else None
 
     def lost(self) -> list[int]:
         """The ranks that are known to be gone."""
         ranks = (c_int * self.size)()
-        return list(ranks[: library.muster_group_lost(self._handle, ranks, self.size)])
+        return list(ranks[: self._handle.call("group_lost", ranks, self.size)])
 
     def shrink(self, min_size: int = 1) -> Group:
         """The survivors, in their old order."""
-        child = c_void_p()
-        check(library.muster_group_shrink(self._handle, c_integer(min_size), byref(child)))
-        return self._adopt(child)
+        if self._handle.call("group_ready", 0) >= Status.MISMATCH:
+            self._handle.alarm.note_raised()
+        return self._adopt(self._handle.make_child("group_shrink", c_integer(min_size)))
 
     def parent_rank(self, rank: int) -> int | None:
         """What `rank` was called in the group that this one came from."""
-        old: int = library.muster_group_parent_rank(self._handle, c_integer(rank))
+        old = self._handle.call("group_parent_rank", c_integer(rank))
         return None if old < 0 else old
 
     def abort(self, reason: str | None = None) -> None:
         """Breaks the group on every rank."""
-        check(library.muster_group_abort(self._handle, c_text(reason)))
+        self._handle.abort(reason)
 
     def close(self) -> None:
-        """Waits for what was posted, and frees the group. Raises a failure that no wait has."""
-        if not self._closer.alive:
+        """Waits for what was posted, and frees the group. Raises a failure that no wait has.
+
+        An operation that another thread waits for gets one second; then the group is aborted.
+        """
+        if not self._handle.is_open:
             return
         try:
-            _await(lambda ms: library.muster_group_ready(self._handle, ms), None)
-            for work in list(self._pending):
-                if not work._has_raised:
-                    work.wait()
+            self._handle.wind_up()
         except KeyboardInterrupt:
             self.abort("it was interrupted")
             raise
         finally:
-            is_intact = library.muster_group_ready(self._handle, 0) == Status.OK
-            status = self._closer()
-        if is_intact:
-            check(status or Status.OK)
+            error = self._handle.close()
+        if error:
+            self._handle.alarm.note_raised()
+            raise error
 
     # ---- Posting ----
 
     def _reap(self) -> None:
         """The oldest take turns, so that one that stays pending hides no others."""
-        for work in list(itertools.islice(self._pending, 2)):
-            self._pending.pop(work, None)
-            if library.muster_work_wait(work._handle, 0) != Status.OK:
-                self._pending[work] = None
+        pending = self._handle.pending
+        for work in list(itertools.islice(pending, 2)):
+            if work._handle and library.muster_work_wait(work._handle, 0) == Status.OK:
+                pending.pop(work, None)
+            elif pending.pop(work, False) is None:
+                pending[work] = None
 
     def _post(
         self,
@@ -235,16 +179,18 @@ class Group:
         if device not in (None, own):
             place = "the CPU" if own is None else f"cuda:{own}"
             raise Error(f"the array is on cuda:{device}, but the group is on {place}")
+        handle = self._handle
         self._reap()
-        work = Work(memories, self._pending)
+        work = Work(memories, handle)
         call = Call(ctypes.sizeof(Call), pointer(work._handle), stream, tag=c_integer(tag))
         call.flags = HOST_BUFFERS if device is None else 0
         call.source = pointer(work._source) if name == "recv" else None
-        self._pending[work] = None  # first, as Ctrl-C may strike the moment that it is posted
-        status = getattr(library, f"muster_{name}")(self._handle, *arguments, call)
+        handle.alarm.before_post(on_device=device is not None)
+        handle.pending[work] = None  # first, as Ctrl-C may strike the moment that it is posted
+        status = handle.call(name, *arguments, call)
         if status != Status.OK:
-            del self._pending[work]
-        check(status)
+            handle.pending.pop(work, None)
+        handle.alarm.check(status)
         if wait:
             work.wait()
         return work

@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).parent
 LIBRARY_PATH = PACKAGE / "lib" / "libmuster.so.0"
 ANY_RANK = NO_COLOR = -1
 HOST_BUFFERS = 1
+GUARD_STREAMS = 16
 
 
 class Status(enum.IntEnum):
@@ -72,11 +73,12 @@ _PARAMETERS: dict[str, list[Any]] = {
     "group_size": [c_void_p],
     "group_device": [c_void_p],
     "group_parent_rank": [c_void_p, c_int],
-    "group_split": [c_void_p, c_int, c_int, _RESULT],
+    "group_flush_for": [c_void_p, c_int64],
+    "group_split": [c_void_p, c_int, c_int, c_void_p],
     "group_abort": [c_void_p, c_char_p],
     "group_close": [c_void_p],
     "group_lost": [c_void_p, POINTER(c_int), c_int],
-    "group_shrink": [c_void_p, c_int, _RESULT],
+    "group_shrink": [c_void_p, c_int, c_void_p],
     "send": [*_ONE_BUFFER, c_int, _CALL],
     "recv": [*_ONE_BUFFER, c_int, _CALL],
     "barrier": [c_void_p, _CALL],
@@ -90,6 +92,7 @@ _PARAMETERS: dict[str, list[Any]] = {
     "all_to_all": [*_TWO_BUFFERS, _CALL],
     "work_wait": [c_void_p, c_int64],
     "work_wait_stream": [c_void_p, c_void_p],
+    "work_wait_queued": [c_void_p, c_int64],
     "work_release": [c_void_p],
     "store_serve": [c_char_p, _RESULT],
     "store_port": [c_void_p],

@@ -42,7 +42,7 @@ void mu_process_remove(muster_group *group) {
 static muster_group *enter_next(const muster_group *previous) {
     take_lock();
     const mu_list *node = previous ? previous->in_process.next : groups.next;
-    if (!node) {
+    if (previous && !node) {
         node = groups.next;
         while (node != &groups &&
                MU_CONTAINER(node, muster_group, in_process)->serial < previous->serial)

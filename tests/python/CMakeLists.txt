@@ -1,3 +1,5 @@
+include(${PROJECT_SOURCE_DIR}/cmake/alarm.cmake)
+
 # The package as the wheel lays it out, made of links: PYTHONPATH=BUILD/python imports it.
 set(package ${PROJECT_BINARY_DIR}/python/muster)
 file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/muster/*)

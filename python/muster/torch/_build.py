@@ -15,19 +15,22 @@ from types import ModuleType
 
 import torch
 
+from .. import _alarms
 from .._library import LIBRARY_PATH, PACKAGE
 
 MODULE = "muster_torch_backend"
 SOURCES = Path(__file__).parent / "backend"
 TORCH = Path(torch.__file__).parent
 OLDEST_TORCH = (2, 11)
+_HEADERS = [PACKAGE / "include" / "muster.h", PACKAGE / "native" / "alarm.h"]
 _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
 
 
 def compiler_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     system_folders = [TORCH / "include", sysconfig.get_path("include")]
-    return [*_FLAGS, abi, f"-I{PACKAGE / 'include'}", *(f"-isystem{f}" for f in system_folders)]
+    own_folders = [f"-I{header.parent}" for header in _HEADERS]
+    return [*_FLAGS, abi, *own_folders, *(f"-isystem{f}" for f in system_folders)]
 
 
 def _cache_folder() -> Path:
@@ -41,14 +44,15 @@ def _fingerprint() -> str:
     facts = [torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()]
     facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.confstr("CS_GNU_LIBC_VERSION"), _FLAGS]
     digest = hashlib.sha256(repr(facts).encode())
-    for path in [*sorted(SOURCES.iterdir()), PACKAGE / "include" / "muster.h"]:
+    for path in [*sorted(SOURCES.iterdir()), *_HEADERS]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def _compile(output: Path) -> None:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *compiler_flags(), "-shared"]
-    command += [str(SOURCES / "all.cpp"), "-o", str(output), str(LIBRARY_PATH)]
+    command += [str(SOURCES / "all.cpp"), "-o", str(output)]
+    command += [str(LIBRARY_PATH), str(_alarms.LIBRARY_PATH)]
     command += [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     failure = f"muster cannot compile its backend for PyTorch {torch.__version__}"
     try:

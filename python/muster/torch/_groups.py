@@ -1,11 +1,8 @@
 """Making backends, and what PyTorch has no call for."""
 
-import atexit
 import functools
 import math
 import secrets
-import sys
-from ctypes import byref, c_void_p
 from types import ModuleType
 from typing import Any
 
@@ -13,23 +10,20 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, ProcessGroup, TCPStore
 
+from .. import _alarms, _ending
 from .._group import Group
-from .._library import Error, c_integer, check, library
-from . import _build, _venue
+from .._handle import make_group
+from .._library import Error, c_integer
+from . import _build, _futures, _venue
 
 NAME = "muster"
-
-
-def _end_all() -> None:
-    """So that the peers hear of a close, or of its reason, and not of a death."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    _extension().end_all("" if error is None else f"it exits with {error!r}")
 
 
 @functools.cache
 def _extension() -> ModuleType:
     module = _build.load()
-    atexit.register(_end_all)
+    module.connect(_ending.failure_in_flight, _futures.OrderedFuture)
+    _alarms.makers[_alarms.TORCH] = lambda message, _: dist.DistBackendError(message)
     return module
 
 
@@ -47,6 +41,7 @@ def _gpu_settings(options: Any) -> tuple[bool, int, int]:
 def create_backend(group: Any, options: Any) -> Any:
     settings = _gpu_settings(options)
     extension = _extension()
+    _ending.watch(_ending.Owner(extension.abort_all, extension.close_all))
     return extension.create(
         _venue.find_address(group.store, group.group_rank),
         _venue.agree_on_name(group.store, group.group_id, group.group_size),
@@ -76,13 +71,12 @@ def flush(group: ProcessGroup | None = None) -> None:
 
 def _meet_survivors(backend: Any, host: str, min_size: int) -> tuple[list[int], str, int, str]:
     """Their old ranks; the host and port of a store that the first serves; and a prefix for it."""
-    handle = c_void_p()
-    check(library.muster_group_shrink(backend.host_group(), c_integer(min_size), byref(handle)))
+    handle = make_group(functools.partial(backend.shrink_host_group, c_integer(min_size)))
     with Group._adopt(handle) as survivors:
         news = f"{host} {_venue.serve(host)} {secrets.token_hex(8)}" if survivors.rank == 0 else ""
         text = torch.frombuffer(bytearray(news.encode().ljust(512)), dtype=torch.uint8)
         survivors.broadcast(text, 0)
-        ranks = [library.muster_group_parent_rank(handle, n) for n in range(survivors.size)]
+        ranks = [survivors._handle.call("group_parent_rank", n) for n in range(survivors.size)]
     host, port, prefix = bytes(text.tolist()).decode().split()
     return ranks, host, int(port), prefix
 
@@ -93,6 +87,7 @@ def shrink(min_size: int = 1) -> list[int]:
     Every survivor calls it. All other groups are destroyed. Any rank may be lost, and the store.
     """
     world, backend = _backend_of(None)
+    _extension().note_all_raised()  # the program has given them all up
     old_rank, config, options = world.rank(), dist.get_backend(), backend.options
     try:
         ranks, host, port, prefix = _meet_survivors(

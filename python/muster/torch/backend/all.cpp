@@ -3,11 +3,18 @@
 #include "interpreter.cpp"
 
 #include "backend.cpp"
+#include "backlog.cpp"
 #include "buffers.cpp"
 #include "bundle.cpp"
 #include "collectives.cpp"
+#include "device_operation.cpp"
+#include "ending.cpp"
 #include "group.cpp"
+#include "host_operation.cpp"
 #include "module.cpp"
 #include "operation.cpp"
+#include "profiling.cpp"
+#include "sequence.cpp"
 #include "transfers.cpp"
+#include "views.cpp"
 // NOLINTEND(bugprone-suspicious-include)

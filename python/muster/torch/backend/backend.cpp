@@ -1,6 +1,8 @@
-// A backend's life: its groups, its children and its end.
+// A backend's groups and children, and running an operation on them.
 #include "backend.h"
 
+#include "device_operation.h"
+#include "host_operation.h"
 #include "interpreter.h"
 
 #include <c10/util/hash.h>
@@ -15,6 +17,7 @@ constexpr int SHRINK_ABORT = 1;
 struct Registry {
     std::mutex mutex;
     std::vector<c10::weak_intrusive_ptr<Backend>> backends;
+    std::atomic<uint64_t> last_id = 0;
 };
 
 static Registry &registry() {
@@ -31,35 +34,22 @@ c10::intrusive_ptr<Backend> Backend::create(const Venue &venue, int rank, int si
     return backend;
 }
 
-void Backend::end_all(const std::string &reason) {
-    std::vector<c10::intrusive_ptr<Backend>> newest_first;
-    {
-        std::lock_guard lock(registry().mutex);
-        for (const auto &known : registry().backends) {
-            if (auto backend = known.lock())
-                newest_first.insert(newest_first.begin(), std::move(backend));
-        }
+Backend::Backends Backend::newest_first() {
+    Backends all;
+    std::lock_guard lock(registry().mutex);
+    for (const auto &known : registry().backends) {
+        if (auto backend = known.lock())
+            all.push_back(std::move(backend));
     }
-    for (const auto &backend : newest_first) {
-        if (!reason.empty() && backend->owner_ == getpid())
-            backend->abort_with(reason.c_str());
-    }
-    for (const auto &backend : newest_first)
-        backend->shutdown();
+    std::ranges::reverse(all);
+    return all;
 }
 
 Backend::Backend(Venue venue, int rank, int size, const Settings &settings)
-    : c10d::Backend(rank, size), venue_(std::move(venue)), settings_(settings), owner_(getpid()),
-      timeout_(settings.timeout), host_(open(venue_, rank, size, std::nullopt)) {
+    : c10d::Backend(rank, size), id_(++registry().last_id), venue_(std::move(venue)),
+      settings_(settings), owner_(getpid()), timeout_(settings.timeout),
+      host_(open(venue_, rank, size, std::nullopt)) {
     init();
-}
-
-Backend::~Backend() {
-    try {
-        Backend::shutdown();
-    } catch (const std::exception &error) {
-        TORCH_WARN("muster: ", error.what());
-    }
 }
 
 // ---- Groups ----
@@ -73,7 +63,8 @@ std::shared_ptr<Group> Backend::open(const Venue &venue, int rank, int size,
     options.device = device_name.c_str();
     options.timeout_ms = timeout_.load().count();
     if (device) {
-        options.flags = settings_.is_high_priority ? MUSTER_HIGH_PRIORITY : 0;
+        options.flags =
+            MUSTER_GUARD_STREAMS | (settings_.is_high_priority ? MUSTER_HIGH_PRIORITY : 0);
         options.min_ctas = settings_.min_ctas;
         options.max_ctas = settings_.max_ctas;
     }
@@ -134,52 +125,55 @@ std::optional<c10::Device> Backend::device() {
     return device_;
 }
 
-muster_group *Backend::host_group() {
-    muster_group *raw = nullptr;
-    host_->use([&](muster_group *group) {
-        raw = group;
-        return MUSTER_OK;
-    });
-    return raw;
+muster_status Backend::shrink_host_group(int min_size, muster_group **survivors) {
+    return host_->shrink(min_size, survivors);
 }
 
 // ---- Running ----
 
-Work Backend::run(const Request &request, Post post) {
+Work Backend::run(const Request &request, Prepare prepare) {
     collectives_++;
-    return run_on(group_on(request.device), request, post);
+    return run_on(group_on(request.device), request, prepare);
 }
 
-// On a device a synchronous call goes straight onto the current stream. On the host it takes a
-// handle all the same, so that the wait can be interrupted.
-Work Backend::run_on(const std::shared_ptr<Group> &group, const Request &request, Post post) {
-    bool is_async = request.is_async || bundle_;
-    bool with_handle = is_async || request.device.is_cpu() || request.type == c10d::OpType::BARRIER;
+c10::intrusive_ptr<Operation> Backend::make_operation(const std::shared_ptr<Group> &group,
+                                                      const Request &request) {
+    if (!request.device.is_cpu()) {
+        // Without `device_id` a group forms only with the peer's call, which a transfer must not
+        // wait for.
+        if (!request.is_transfer || is_eager_)
+            group->await_forming();
+        bool is_alone = size_ == 1 && !request.is_transfer;
+        return c10::make_intrusive<DeviceOperation>(rank_, request, group, backlog_, is_alone);
+    }
+    if (request.is_transfer)
+        return c10::make_intrusive<HostTransfer>(rank_, request, group, backlog_);
+    return c10::make_intrusive<HostCollective>(rank_, request, group, backlog_, sequence_);
+}
+
+Work Backend::run_on(const std::shared_ptr<Group> &group, Request request, Prepare prepare) {
+    WithoutGil released;
+    Coalescing *open = coalescing();
+    bool returns_work = request.is_async;
+    request.is_async |= open != nullptr;
+    request.timeout = request.timeout > kNoTimeout ? request.timeout : timeout_.load();
     backlog_->reap();
-    if (!with_handle)
-        group->await_forming();
-    auto operation = c10::make_intrusive<Operation>(rank_, request, group, backlog_);
-    muster_call options = operation->call(
-        request.timeout > kNoTimeout ? request.timeout : timeout_.load(), with_handle);
-    operation->posted(group->use([&](muster_group *raw) {
-        return post(Call{raw, operation->buffers(), &options});
-    }));
-    if (bundle_)
-        bundle_->add(operation);
-    else if (!is_async && with_handle)
-        operation->wait(kNoTimeout);
-    return request.is_async ? Work(std::move(operation)) : Work();
+    auto operation = make_operation(group, request);
+    Post post = prepare(operation->buffers());
+    group->before_post(!request.device.is_cpu());
+    operation->start(request, std::move(post));
+    if (open)
+        open->bundle->add(operation);
+    return returns_work ? Work(std::move(operation)) : Work();
 }
 
 void Backend::flush() {
-    for (const auto &group : groups()) {
-        muster_status status = group->flush();
-        if (status != MUSTER_OK)
-            group->has_raised = true;
-        check(status);
-    }
-    for (const auto &operation : backlog_->snapshot())
-        operation->isCompleted();
+    host_->wait(
+        [this](int64_t ms) { return sequence_->await_idle(ms) ? MUSTER_OK : MUSTER_PENDING; });
+    for (const auto &group : groups())
+        group->check(group->flush());
+    for (const auto &operation : backlog_->all())
+        operation->await_outputs();
 }
 
 // ---- Children ----
@@ -217,9 +211,12 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
     for (int rank : ranks)
         TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "there is no rank ", rank, " in a group of ",
                           size_);
-    if (last_split_store_.lock() == store)
+    std::unique_lock lock(mutex_);
+    if (last_split_store_._unsafe_get_target() == store.get())
         return last_split_.lock();
+    lock.unlock();
     c10::intrusive_ptr<c10d::Backend> child = make_child(ranks, options);
+    lock.lock();
     last_split_store_ = store;
     last_split_ = child;
     return child;
@@ -239,48 +236,6 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t> &ex
     if (flags & SHRINK_ABORT)
         abort_with("it is being shrunk");
     return make_child(ranks, options);
-}
-
-// ---- The end ----
-
-void Backend::abort_with(const char *reason) {
-    for (const auto &group : groups())
-        group->abort(reason);
-}
-
-void Backend::abort() {
-    abort_with(nullptr);
-    shutdown();
-}
-
-// A stream reports success over a failed operation, so this may be the only word of it.
-void Backend::close_groups() {
-    for (const auto &group : groups()) {
-        if (group->close() != MUSTER_OK && group != host_ && !group->has_raised) {
-            TORCH_WARN("muster: ", muster_last_error());
-        }
-    }
-    for (const auto &operation : backlog_->snapshot())
-        backlog_->remove(*operation);
-}
-
-void Backend::shutdown() {
-    WithoutGil released;
-    if (owner_ != getpid())
-        return;
-    if (std::lock_guard lock(mutex_); std::exchange(is_shut_down_, true))
-        return;
-    try {
-        for (const auto &operation : backlog_->snapshot())
-            operation->wind_up();
-        for (const auto &group : groups())
-            group->flush();
-    } catch (...) {
-        abort_with("it was interrupted");
-        close_groups();
-        throw;
-    }
-    close_groups();
 }
 
 // ---- Properties ----
@@ -313,7 +268,8 @@ uint64_t Backend::getSequenceNumberForGroup() {
 
 c10d::ErrorType Backend::getError() {
     for (const auto &group : groups()) {
-        if (muster_status status = group->health(); status != MUSTER_OK)
+        muster_status status = group->health();
+        if (status != MUSTER_OK)
             return status == MUSTER_ERR_TIMEOUT ? c10d::ErrorType::TIMEOUT
                                                 : c10d::ErrorType::COMM_ERROR;
     }

@@ -2,7 +2,9 @@
 // it learns of their device.
 #pragma once
 
+#include "backlog.h"
 #include "bundle.h"
+#include "sequence.h"
 
 #include <c10/util/FunctionRef.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -14,14 +16,8 @@ namespace muster_torch {
 using Tensors = std::vector<at::Tensor>;
 using TensorLists = std::vector<Tensors>;
 
-// What an operation is posted with.
-struct Call {
-    muster_group *group;
-    Buffers &buffers;
-    muster_call *options;
-};
-
-using Post = c10::function_ref<muster_status(Call)>;
+// Takes an operation's addresses from its buffers, and gives the call that uses them.
+using Prepare = c10::function_ref<Post(Buffers &)>;
 
 template <typename Item> Item &only(std::vector<Item> &list) {
     TORCH_CHECK_VALUE(list.size() == 1, "muster takes one tensor, or list, from each rank, not ",
@@ -47,8 +43,6 @@ class Backend : public c10d::Backend {
 
     static c10::intrusive_ptr<Backend> create(const Venue &venue, int rank, int size,
                                               const Settings &settings);
-    // Shuts down every backend of this process; with a reason, aborts them first.
-    static void end_all(const std::string &reason);
 
     Backend(Venue venue, int rank, int size, const Settings &settings);
     ~Backend() override;
@@ -56,8 +50,7 @@ class Backend : public c10d::Backend {
     // ---- backend.cpp ----
 
     void flush();
-    // Valid until the backend is shut down.
-    muster_group *host_group();
+    muster_status shrink_host_group(int min_size, muster_group **survivors);
     c10::intrusive_ptr<Settings> settings() const;
 
     const std::string getBackendName() const override;
@@ -67,8 +60,6 @@ class Backend : public c10d::Backend {
     uint64_t getSequenceNumberForGroup() override;
     void eagerConnectSingleDevice(at::Device device) override;
     c10d::ErrorType getError() override;
-    void abort() override;
-    void shutdown() override;
 
     bool supportsSplitting() const override;
     c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,
@@ -77,6 +68,15 @@ class Backend : public c10d::Backend {
     bool supportsShrinking() const override;
     c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
                                              const c10::intrusive_ptr<Options> &options) override;
+
+    // ---- ending.cpp ----
+
+    void abort() override;
+    void shutdown() override;
+    // These three are for every backend of the process; the first two as in _ending.py.
+    static void abort_all(const std::string &reason);
+    static void close_all(const std::string &reason, bool is_certain);
+    static void note_all_raised();
 
     // ---- transfers.cpp ----
 
@@ -137,6 +137,15 @@ class Backend : public c10d::Backend {
         std::vector<muster_transfer> transfers; // their data is found when they are posted
     };
 
+    // What a thread has gathered since it began to coalesce. Other threads' calls are no part.
+    struct Coalescing {
+        c10::intrusive_ptr<Bundle> bundle;
+        std::map<int, Batch> batches;
+    };
+
+    using Backends = std::vector<c10::intrusive_ptr<Backend>>;
+
+    static Backends newest_first();
     std::shared_ptr<Group> open(const Venue &venue, int rank, int size,
                                 std::optional<c10::Device> device);
     std::shared_ptr<Group> open_once(int key, c10::Device device);
@@ -146,14 +155,27 @@ class Backend : public c10d::Backend {
     std::optional<c10::Device> device();
     c10::intrusive_ptr<Backend> make_child(const std::vector<int> &ranks,
                                            const c10::intrusive_ptr<Options> &options);
-    void abort_with(const char *reason);
-    void close_groups();
 
+    void abort_with(const char *reason);
+    bool await_idle(int64_t wait_ms);
+    bool has_wanted_work();
+    std::string reason_to_give_up(const std::string &failure);
+    void wind_up();
+    std::exception_ptr close_groups();
+    std::exception_ptr end();
+    static void close_postponed(int status, void *backends);
+
+    // Null unless this thread is coalescing.
+    Coalescing *coalescing() const;
+    static std::map<uint64_t, Coalescing> &coalescings();
     Work transfer(bool sends, Tensors &tensors, int peer, int tag);
     void post_batch(Batch &batch);
-    Work run(const Request &request, Post post);
-    Work run_on(const std::shared_ptr<Group> &group, const Request &request, Post post);
+    Work run(const Request &request, Prepare prepare);
+    Work run_on(const std::shared_ptr<Group> &group, Request request, Prepare prepare);
+    c10::intrusive_ptr<Operation> make_operation(const std::shared_ptr<Group> &group,
+                                                 const Request &request);
 
+    const uint64_t id_; // unique in the process
     const Venue venue_;
     const Settings settings_;
     const pid_t owner_;
@@ -161,9 +183,8 @@ class Backend : public c10d::Backend {
     std::atomic<uint64_t> collectives_ = 0;
     std::atomic<bool> is_eager_ = false;
     const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
+    const std::shared_ptr<Sequence> sequence_ = std::make_shared<Sequence>();
     const std::shared_ptr<Group> host_;
-    c10::intrusive_ptr<Bundle> bundle_; // these two while coalescing
-    std::map<int, Batch> batches_;
 
     std::mutex mutex_; // for the rest
     bool is_shut_down_ = false;

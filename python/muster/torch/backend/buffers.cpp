@@ -1,6 +1,8 @@
 #include "buffers.h"
 
 #include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ScalarOps.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace muster_torch {
@@ -74,27 +76,23 @@ muster_op reduction_of(const c10d::ReduceOp &op, const at::Tensor &tensor) {
     TORCH_CHECK_TYPE(dtype_of(tensor.scalar_type()), "muster cannot reduce ", tensor.scalar_type());
     TORCH_CHECK_VALUE(!tensor.is_complex() || reduction == MUSTER_SUM || reduction == MUSTER_AVG,
                       "op ", muster_op_name(reduction), " does not apply to complex tensors");
+    TORCH_CHECK_TYPE(op.op_ != c10d::ReduceOp::PREMUL_SUM || tensor.is_floating_point() ||
+                         tensor.is_complex(),
+                     "PREMUL_SUM does not apply to ", tensor.scalar_type());
+    // The library refuses these too, but an operation may reach it after its call has returned.
+    muster_dtype dtype = elements_of(tensor).dtype;
+    TORCH_CHECK_VALUE(!(reduction >= MUSTER_BAND && tensor.is_floating_point()) &&
+                          !(reduction == MUSTER_AVG && dtype == MUSTER_BOOL),
+                      "op ", muster_op_name(reduction), " does not apply to ",
+                      muster_dtype_name(dtype));
     return reduction;
 }
 
 static bool is_plain(const at::Tensor &tensor) {
-    return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
-static at::Tensor plain_copy(const at::Tensor &tensor) {
-    Unrecorded guard;
-    return at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
-}
-
-static at::Tensor premultiply(const at::Tensor &tensor, const c10d::ReduceOp &op) {
-    Unrecorded guard;
-    TORCH_CHECK_VALUE(op.supplement_, "PREMUL_SUM needs a factor");
-    TORCH_CHECK_TYPE(tensor.is_floating_point() || tensor.is_complex(),
-                     "PREMUL_SUM does not apply to ", tensor.scalar_type());
-    const auto &factor = static_cast<const c10d::NCCLPreMulSumSupplement &>(*op.supplement_);
-    if (factor.tensor_factor.defined())
-        return tensor * factor.tensor_factor.reshape({});
-    return tensor * factor.double_factor;
+    if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg())
+        return false;
+    auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    return address % c10::elementSize(c10::toRealValueType(tensor.scalar_type())) == 0;
 }
 
 void Buffers::admit(const at::Tensor &tensor) const {
@@ -105,13 +103,23 @@ void Buffers::admit(const at::Tensor &tensor) const {
 }
 
 void *Buffers::hold(const at::Tensor &tensor) {
-    held_.push_back(tensor);
+    held_.push_back(tensor.storage());
     return tensor.data_ptr();
+}
+
+at::Tensor Buffers::stage(at::TensorList tensors) {
+    Unrecorded guard;
+    int64_t total = 0;
+    for (const at::Tensor &tensor : tensors) {
+        admit(tensor);
+        total += tensor.numel();
+    }
+    return at::empty(total, tensors.front().options());
 }
 
 void *Buffers::in(const at::Tensor &tensor) {
     admit(tensor);
-    return is_plain(tensor) ? hold(tensor) : hold(plain_copy(tensor));
+    return is_plain(tensor) ? hold(tensor) : in(at::TensorList(tensor));
 }
 
 void *Buffers::out(const at::Tensor &tensor) {
@@ -122,63 +130,123 @@ void *Buffers::out(const at::Tensor &tensor) {
 void *Buffers::in_out(const at::Tensor &tensor) {
     void *data = in(tensor);
     if (!is_plain(tensor))
-        copies_.push_back({tensor, held_.back()});
+        plan_copies_back(tensor, fillings_.back().whole);
     return data;
 }
 
-at::Tensor Buffers::join(at::TensorList tensors) const {
+void *Buffers::in(at::TensorList tensors) {
     Unrecorded guard;
-    std::vector<at::Tensor> rows;
-    for (const at::Tensor &tensor : tensors) {
-        admit(tensor);
-        rows.push_back(tensor.reshape(-1));
-    }
-    return at::cat(rows);
+    Filling filling{stage(tensors), {}, std::nullopt};
+    for (const at::Tensor &tensor : tensors)
+        filling.parts.push_back(tensor.alias());
+    return hold(fillings_.emplace_back(std::move(filling)).whole);
 }
 
-void *Buffers::in(at::TensorList tensors) {
-    return in(join(tensors));
+void Buffers::plan_copies_back(at::TensorList tensors, const at::Tensor &whole) {
+    Unrecorded guard;
+    int64_t start = 0;
+    for (const at::Tensor &tensor : tensors) {
+        TORCH_CHECK_VALUE(tensor.numel() == 0 ||
+                              at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
+                          "an output's elements share memory, as those of an expanded tensor do");
+        copies_.push_back(
+            {tensor.alias(), whole.narrow(0, start, tensor.numel()).view(tensor.sizes())});
+        start += tensor.numel();
+    }
 }
 
 void *Buffers::out(at::TensorList tensors) {
-    Unrecorded guard;
-    int64_t total = 0;
-    for (const at::Tensor &tensor : tensors) {
-        admit(tensor);
-        total += tensor.numel();
-    }
-    at::Tensor whole = at::empty(total, tensors.front().options());
-    int64_t start = 0;
-    for (const at::Tensor &tensor : tensors) {
-        copies_.push_back({tensor, whole.narrow(0, start, tensor.numel()).view(tensor.sizes())});
-        start += tensor.numel();
-    }
+    at::Tensor whole = stage(tensors);
+    plan_copies_back(tensors, whole);
     return hold(whole);
 }
 
 void *Buffers::operand(const at::Tensor &tensor, const c10d::ReduceOp &op) {
-    return op.op_ == c10d::ReduceOp::PREMUL_SUM ? in(premultiply(tensor, op)) : in(tensor);
+    return op.op_ == c10d::ReduceOp::PREMUL_SUM ? operand(at::TensorList(tensor), op) : in(tensor);
 }
 
 void *Buffers::operand(at::TensorList tensors, const c10d::ReduceOp &op) {
-    return operand(join(tensors), op);
+    void *data = in(tensors);
+    if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
+        TORCH_CHECK_VALUE(op.supplement_, "PREMUL_SUM needs a factor");
+        fillings_.back().premultiplier = op;
+    }
+    return data;
 }
 
-bool Buffers::copy_back() const {
-    if (copies_.empty())
-        return false;
+static void premultiply(at::Tensor &product, const at::Tensor &tensor, const c10d::ReduceOp &op) {
+    const auto &factor = static_cast<const c10d::NCCLPreMulSumSupplement &>(*op.supplement_);
+    at::mul_out(product, tensor,
+                factor.tensor_factor.defined()
+                    ? factor.tensor_factor.reshape({})
+                    : at::native::wrapped_scalar_tensor(factor.double_factor));
+}
+
+// One kernel joins a whole list.
+static void join(at::Tensor &whole, at::TensorList parts) {
+    std::vector<at::Tensor> rows;
+    for (const at::Tensor &part : parts)
+        rows.push_back(part.reshape(-1));
+    at::cat_out(whole, rows);
+}
+
+void Buffers::copy_in() {
+    if (fillings_.empty())
+        return;
+    Unrecorded guard;
+    for (auto &[whole, parts, premultiplier] : std::exchange(fillings_, {})) {
+        at::Tensor target = parts.size() == 1 ? whole.view(parts.front().sizes()) : whole;
+        if (parts.size() > 1)
+            join(target, parts);
+        if (premultiplier)
+            premultiply(target, parts.size() == 1 ? parts.front() : target, *premultiplier);
+        else if (parts.size() == 1)
+            target.copy_(parts.front());
+    }
+}
+
+void Buffers::copy_back() const {
     Unrecorded guard;
     for (const Copy &copy : copies_)
         copy.to.copy_(copy.from);
-    return true;
 }
 
 void Buffers::record_use(c10::Stream stream) const {
     c10::impl::VirtualGuardImpl device(device_.type());
-    for (const at::Tensor &tensor : held_)
-        device.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+    for (const c10::Storage &storage : held_)
+        device.recordDataPtrOnStream(storage.data_ptr(), stream);
     for (const Copy &copy : copies_)
         device.recordDataPtrOnStream(copy.to.storage().data_ptr(), stream);
+}
+
+// From the first byte to past the last.
+static std::pair<int64_t, int64_t> extent_of(const at::Tensor &tensor) {
+    int64_t last = tensor.storage_offset();
+    for (int64_t dimension = 0; dimension < tensor.dim(); dimension++)
+        last += (tensor.size(dimension) - 1) * tensor.stride(dimension);
+    auto base = reinterpret_cast<int64_t>(tensor.storage().data());
+    int64_t element = tensor.element_size();
+    return {base + tensor.storage_offset() * element, base + (last + 1) * element};
+}
+
+bool may_overlap(at::TensorList some, at::TensorList others) {
+    // Each end counts for its own list, and a start comes after an end at the same address.
+    std::vector<std::tuple<int64_t, int, int>> ends;
+    for (int list : {0, 1}) {
+        for (const at::Tensor &tensor : list == 0 ? some : others) {
+            if (tensor.numel() == 0)
+                continue;
+            auto [start, end] = extent_of(tensor);
+            ends.emplace_back(start, 1, list);
+            ends.emplace_back(end, -1, list);
+        }
+    }
+    std::sort(ends.begin(), ends.end());
+    std::array<int, 2> open{};
+    return std::any_of(ends.begin(), ends.end(), [&](const auto &next) {
+        open[std::get<2>(next)] += std::get<1>(next);
+        return open[0] > 0 && open[1] > 0;
+    });
 }
 
 } // namespace muster_torch

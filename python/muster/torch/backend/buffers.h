@@ -18,7 +18,9 @@ std::vector<size_t> counts_of(at::TensorList tensors);
 // Refuses a reduction that would be wrong for the tensor's type.
 muster_op reduction_of(const c10d::ReduceOp &op, const at::Tensor &tensor);
 
-// The memory of one operation. A tensor that is not contiguous, and a list, go through a copy.
+// The memory of one operation. A list, and a tensor that muster cannot use as it lies, are staged:
+// they go through dense memory of their own. Asking for an address copies nothing yet, as earlier
+// operations may still have to write the tensor.
 class Buffers {
   public:
     explicit Buffers(c10::Device device) : device_(device) {
@@ -34,24 +36,42 @@ class Buffers {
     void *operand(const at::Tensor &tensor, const c10d::ReduceOp &op);
     void *operand(at::TensorList tensors, const c10d::ReduceOp &op);
 
-    // Brings outputs from their copies to their tensors; false if there were none.
-    bool copy_back() const;
+    bool stages_inputs() const {
+        return !fillings_.empty();
+    }
+    bool stages_outputs() const {
+        return !copies_.empty();
+    }
+    void copy_in();
+    void copy_back() const;
     // Keeps the allocator from reusing any of the memory before that stream has passed this point.
     void record_use(c10::Stream stream) const;
 
   private:
-    void admit(const at::Tensor &tensor) const;
-    void *hold(const at::Tensor &tensor);
-    at::Tensor join(at::TensorList tensors) const;
+    struct Filling {
+        at::Tensor whole;
+        std::vector<at::Tensor> parts;
+        std::optional<c10d::ReduceOp> premultiplier;
+    };
 
     struct Copy {
         at::Tensor to;
         at::Tensor from;
     };
 
+    void admit(const at::Tensor &tensor) const;
+    void *hold(const at::Tensor &tensor);
+    at::Tensor stage(at::TensorList tensors);
+    void plan_copies_back(at::TensorList tensors, const at::Tensor &whole);
+
     c10::Device device_;
-    c10::SmallVector<at::Tensor, 2> held_;
+    // Not the tensors, which the program may point at other memory meanwhile.
+    c10::SmallVector<c10::Storage, 2> held_;
+    std::vector<Filling> fillings_;
     std::vector<Copy> copies_;
 };
+
+// Whether any tensor of one list may lie in the memory of any of the other.
+bool may_overlap(at::TensorList some, at::TensorList others);
 
 } // namespace muster_torch

@@ -1,5 +1,6 @@
 #include "bundle.h"
 
+#include "device_operation.h"
 #include "interpreter.h"
 
 namespace muster_torch {
@@ -27,7 +28,7 @@ std::exception_ptr Bundle::exception() const {
 }
 
 bool Bundle::isSuccess() const {
-    return !exception();
+    return std::ranges::all_of(parts_, [](const auto &part) { return part->isSuccess(); });
 }
 
 std::vector<at::Tensor> Bundle::result() {
@@ -45,7 +46,6 @@ void Bundle::blockCurrentStream() {
 }
 
 bool Bundle::wait(std::chrono::milliseconds timeout) {
-    using std::chrono::milliseconds;
     auto start = std::chrono::steady_clock::now();
     for (const auto &part : parts_) {
         auto spent = std::chrono::floor<milliseconds>(std::chrono::steady_clock::now() - start);

@@ -1,6 +1,10 @@
 // The collectives. Each checks its tensors and names muster's arguments.
 #include "backend.h"
 
+#include "device_operation.h"
+
+#include <thread>
+
 namespace muster_torch {
 
 using c10d::OpType;
@@ -55,7 +59,76 @@ static Request request(OpType type, const char *title, at::TensorList inputs,
     return {type, title, inputs, outputs, device, options.timeout, options.asyncOp};
 }
 
+// ---- muster's calls ----
+
+static Post single(const muster_collective &entry) {
+    return [entry](muster_group *group, muster_call *call) {
+        auto [kind, in, out, count, dtype, op, root] = entry;
+        switch (kind) {
+        case MUSTER_BROADCAST:
+            return muster_broadcast(group, out, count, dtype, root, call);
+        case MUSTER_ALL_REDUCE:
+            return muster_all_reduce(group, in, out, count, dtype, op, call);
+        case MUSTER_REDUCE:
+            return muster_reduce(group, in, out, count, dtype, op, root, call);
+        case MUSTER_REDUCE_SCATTER:
+            return muster_reduce_scatter(group, in, out, count, dtype, op, call);
+        case MUSTER_ALL_GATHER:
+            return muster_all_gather(group, in, out, count, dtype, call);
+        case MUSTER_GATHER:
+            return muster_gather(group, in, out, count, dtype, root, call);
+        case MUSTER_SCATTER:
+            return muster_scatter(group, in, out, count, dtype, root, call);
+        default:
+            return muster_all_to_all(group, in, out, count, dtype, call);
+        }
+    };
+}
+
+// One that only moves data, in blocks like this one.
+static muster_collective moving(muster_kind kind, const void *in, void *out,
+                                const at::Tensor &block, int root = 0) {
+    Elements data = elements_of(block);
+    return {kind, in, out, data.count, data.dtype, MUSTER_SUM, root};
+}
+
+static Post coalesced(size_t length, c10::function_ref<muster_collective(size_t)> make_entry) {
+    std::vector<muster_collective> entries(length);
+    for (size_t i = 0; i < length; i++)
+        entries[i] = make_entry(i);
+    return [entries = std::move(entries)](muster_group *group, muster_call *call) {
+        return muster_coalesce(group, entries.data(), entries.size(), call);
+    };
+}
+
+// An all-gather or a reduce-scatter, with these counts in place of the entry's.
+static Post with_counts(const muster_collective &entry, std::vector<size_t> counts) {
+    if (is_even(counts))
+        return single(entry);
+    return [entry, counts = std::move(counts)](muster_group *group, muster_call *call) {
+        if (entry.kind == MUSTER_ALL_GATHER)
+            return muster_all_gather_v(group, entry.in, entry.out, counts.data(), entry.dtype,
+                                       call);
+        return muster_reduce_scatter_v(group, entry.in, entry.out, counts.data(), entry.dtype,
+                                       entry.op, call);
+    };
+}
+
 // ---- Barrier and broadcast ----
+
+// The stream's own wait would not answer Ctrl-C.
+static void await_stream(Group &group, c10::Stream stream) {
+    constexpr std::chrono::microseconds NAP{50};
+    group.wait([&](int64_t ms) {
+        auto end = std::chrono::steady_clock::now() + milliseconds(ms);
+        while (!stream.query()) {
+            if (std::chrono::steady_clock::now() >= end)
+                return MUSTER_PENDING;
+            std::this_thread::sleep_for(NAP);
+        }
+        return MUSTER_OK;
+    });
+}
 
 // Like NCCL's, it comes after the work that is on the current stream. Without `device_id` some
 // ranks may have no device yet, so then they meet on the host.
@@ -65,11 +138,11 @@ Work Backend::barrier(const c10d::BarrierOptions &options) {
     if (auto used = device(); used && is_eager_)
         meeting.device = *used;
     else if (used)
-        current_stream(*used).synchronize();
-    Work work = run(meeting, [](Call call) { return muster_barrier(call.group, call.options); });
+        await_stream(*host_, current_stream(*used));
+    Work work = run(meeting, [](Buffers & /*buffers*/) -> Post { return muster_barrier; });
     if (!options.asyncOp) {
-        for (const auto &earlier : backlog_->snapshot())
-            earlier->isCompleted();
+        for (const auto &earlier : backlog_->all())
+            earlier->await_outputs();
     }
     return work;
 }
@@ -77,12 +150,11 @@ Work Backend::barrier(const c10d::BarrierOptions &options) {
 Work Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) {
     const at::Tensor &tensor = only(tensors);
     int root = root_of(options.rootRank, size_);
-    return run(
-        request(OpType::BROADCAST, "muster:broadcast", tensors, tensors, options), [&](Call call) {
-            Elements data = elements_of(tensor);
-            void *memory = rank_ == root ? call.buffers.in(tensor) : call.buffers.out(tensor);
-            return muster_broadcast(call.group, memory, data.count, data.dtype, root, call.options);
-        });
+    return run(request(OpType::BROADCAST, "muster:broadcast", tensors, tensors, options),
+               [&](Buffers &buffers) {
+                   void *data = rank_ == root ? buffers.in(tensor) : buffers.out(tensor);
+                   return single(moving(MUSTER_BROADCAST, data, data, tensor, root));
+               });
 }
 
 // ---- Reductions ----
@@ -106,37 +178,29 @@ Work Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options)
     if (tensor.is_sparse())
         return allreduce_sparse(tensors, options);
     return run(request(OpType::ALLREDUCE, "muster:all_reduce", tensors, tensors, options),
-               [&](Call call) {
-                   auto entry = reduction_in_place(call.buffers, tensor, options.reduceOp, true);
-                   return muster_all_reduce(call.group, entry.in, entry.out, entry.count,
-                                            entry.dtype, entry.op, call.options);
+               [&](Buffers &buffers) {
+                   return single(reduction_in_place(buffers, tensor, options.reduceOp, true));
                });
 }
 
 Work Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &options) {
     const at::Tensor &tensor = only(tensors);
     int root = root_of(options.rootRank, size_);
-    return run(request(OpType::REDUCE, "muster:reduce", tensors, tensors, options), [&](Call call) {
-        auto entry = reduction_in_place(call.buffers, tensor, options.reduceOp, rank_ == root);
-        return muster_reduce(call.group, entry.in, entry.out, entry.count, entry.dtype, entry.op,
-                             root, call.options);
-    });
-}
-
-static muster_status coalesce(Call call, size_t length,
-                              c10::function_ref<muster_collective(size_t)> make_entry) {
-    std::vector<muster_collective> entries(length);
-    for (size_t i = 0; i < length; i++)
-        entries[i] = make_entry(i);
-    return muster_coalesce(call.group, entries.data(), length, call.options);
+    return run(
+        request(OpType::REDUCE, "muster:reduce", tensors, tensors, options), [&](Buffers &buffers) {
+            auto entry = reduction_in_place(buffers, tensor, options.reduceOp, rank_ == root);
+            entry.kind = MUSTER_REDUCE;
+            entry.root = root;
+            return single(entry);
+        });
 }
 
 Work Backend::allreduce_coalesced(Tensors &tensors,
                                   const c10d::AllreduceCoalescedOptions &options) {
     return run(request(OpType::ALLREDUCE_COALESCED, "muster:all_reduce", tensors, tensors, options),
-               [&](Call call) {
-                   return coalesce(call, tensors.size(), [&](size_t i) {
-                       return reduction_in_place(call.buffers, tensors[i], options.reduceOp, true);
+               [&](Buffers &buffers) {
+                   return coalesced(tensors.size(), [&](size_t i) {
+                       return reduction_in_place(buffers, tensors[i], options.reduceOp, true);
                    });
                });
 }
@@ -187,10 +251,8 @@ Work Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                    const c10d::ReduceScatterOptions &options) {
     return run(
         request(OpType::_REDUCE_SCATTER_BASE, "muster:reduce_scatter", input, output, options),
-        [&](Call call) {
-            auto entry = reduce_scatter_entry(call.buffers, output, input, size_, options.reduceOp);
-            return muster_reduce_scatter(call.group, entry.in, entry.out, entry.count, entry.dtype,
-                                         entry.op, call.options);
+        [&](Buffers &buffers) {
+            return single(reduce_scatter_entry(buffers, output, input, size_, options.reduceOp));
         });
 }
 
@@ -198,9 +260,9 @@ Work Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                               const c10d::ReduceScatterOptions &options) {
     check_pairs(outputs, inputs);
     return run(request(OpType::COALESCED, "muster:reduce_scatter", inputs, outputs, options),
-               [&](Call call) {
-                   return coalesce(call, inputs.size(), [&](size_t i) {
-                       return reduce_scatter_entry(call.buffers, outputs[i], inputs[i], size_,
+               [&](Buffers &buffers) {
+                   return coalesced(inputs.size(), [&](size_t i) {
+                       return reduce_scatter_entry(buffers, outputs[i], inputs[i], size_,
                                                    options.reduceOp);
                    });
                });
@@ -214,47 +276,40 @@ Work Backend::reduce_scatter(Tensors &outputs, TensorLists &inputs,
     check_holds(blocks[rank_], 1, output);
     muster_op op = reduction_of(options.reduceOp, output);
     return run(request(OpType::REDUCE_SCATTER, "muster:reduce_scatter", blocks, outputs, options),
-               [&](Call call) {
-                   std::vector<size_t> counts = counts_of(blocks);
-                   muster_dtype dtype = elements_of(output).dtype;
-                   void *in = call.buffers.operand(blocks, options.reduceOp);
-                   void *out = call.buffers.out(output);
-                   if (is_even(counts))
-                       return muster_reduce_scatter(call.group, in, out, counts[0], dtype, op,
-                                                    call.options);
-                   return muster_reduce_scatter_v(call.group, in, out, counts.data(), dtype, op,
-                                                  call.options);
+               [&](Buffers &buffers) {
+                   auto entry =
+                       moving(MUSTER_REDUCE_SCATTER, buffers.operand(blocks, options.reduceOp),
+                              buffers.out(output), output);
+                   entry.op = op;
+                   return with_counts(entry, counts_of(blocks));
                });
 }
 
 // ---- Gathering and scattering ----
 
 static muster_collective all_gather_entry(Buffers &buffers, void *out, const at::Tensor &input) {
-    Elements block = elements_of(input);
-    return {MUSTER_ALL_GATHER, buffers.in(input), out, block.count, block.dtype, MUSTER_SUM, 0};
+    return moving(MUSTER_ALL_GATHER, buffers.in(input), out, input);
 }
 
 Work Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                               const c10d::AllgatherOptions &options) {
     check_holds(output, size_, input);
     return run(request(OpType::_ALLGATHER_BASE, "muster:all_gather", input, output, options),
-               [&](Call call) {
-                   auto entry = all_gather_entry(call.buffers, call.buffers.out(output), input);
-                   return muster_all_gather(call.group, entry.in, entry.out, entry.count,
-                                            entry.dtype, call.options);
+               [&](Buffers &buffers) {
+                   return single(all_gather_entry(buffers, buffers.out(output), input));
                });
 }
 
 Work Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                               const c10d::AllgatherOptions &options) {
     check_pairs(outputs, inputs);
-    return run(
-        request(OpType::COALESCED, "muster:all_gather", inputs, outputs, options), [&](Call call) {
-            return coalesce(call, inputs.size(), [&](size_t i) {
-                check_holds(outputs[i], size_, inputs[i]);
-                return all_gather_entry(call.buffers, call.buffers.out(outputs[i]), inputs[i]);
-            });
-        });
+    return run(request(OpType::COALESCED, "muster:all_gather", inputs, outputs, options),
+               [&](Buffers &buffers) {
+                   return coalesced(inputs.size(), [&](size_t i) {
+                       check_holds(outputs[i], size_, inputs[i]);
+                       return all_gather_entry(buffers, buffers.out(outputs[i]), inputs[i]);
+                   });
+               });
 }
 
 Work Backend::allgather(TensorLists &outputs, Tensors &inputs,
@@ -264,14 +319,9 @@ Work Backend::allgather(TensorLists &outputs, Tensors &inputs,
     check_list(blocks, size_, input);
     check_holds(blocks[rank_], 1, input);
     return run(request(OpType::ALLGATHER, "muster:all_gather", inputs, blocks, options),
-               [&](Call call) {
-                   std::vector<size_t> counts = counts_of(blocks);
-                   auto entry = all_gather_entry(call.buffers, call.buffers.out(blocks), input);
-                   if (is_even(counts))
-                       return muster_all_gather(call.group, entry.in, entry.out, entry.count,
-                                                entry.dtype, call.options);
-                   return muster_all_gather_v(call.group, entry.in, entry.out, counts.data(),
-                                              entry.dtype, call.options);
+               [&](Buffers &buffers) {
+                   return with_counts(all_gather_entry(buffers, buffers.out(blocks), input),
+                                      counts_of(blocks));
                });
 }
 
@@ -287,11 +337,10 @@ Work Backend::allgather_coalesced(TensorLists &outputs, Tensors &inputs,
             columns[i].push_back(row[i]);
     }
     return run(request(OpType::ALLGATHER_COALESCED, "muster:all_gather", inputs, all, options),
-               [&](Call call) {
-                   return coalesce(call, inputs.size(), [&](size_t i) {
+               [&](Buffers &buffers) {
+                   return coalesced(inputs.size(), [&](size_t i) {
                        check_even_list(columns[i], size_, inputs[i]);
-                       return all_gather_entry(call.buffers, call.buffers.out(columns[i]),
-                                               inputs[i]);
+                       return all_gather_entry(buffers, buffers.out(columns[i]), inputs[i]);
                    });
                });
 }
@@ -309,12 +358,11 @@ Work Backend::gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOp
     const at::Tensor &input = only(inputs);
     int root = root_of(options.rootRank, size_);
     at::TensorList blocks = blocks_at_root(outputs, rank_ == root, size_, input);
-    return run(request(OpType::GATHER, "muster:gather", inputs, blocks, options), [&](Call call) {
-        Elements block = elements_of(input);
-        return muster_gather(call.group, call.buffers.in(input),
-                             rank_ == root ? call.buffers.out(blocks) : nullptr, block.count,
-                             block.dtype, root, call.options);
-    });
+    return run(request(OpType::GATHER, "muster:gather", inputs, blocks, options),
+               [&](Buffers &buffers) {
+                   void *out = rank_ == root ? buffers.out(blocks) : nullptr;
+                   return single(moving(MUSTER_GATHER, buffers.in(input), out, input, root));
+               });
 }
 
 Work Backend::gather_single(at::Tensor &output, at::Tensor &input,
@@ -322,29 +370,35 @@ Work Backend::gather_single(at::Tensor &output, at::Tensor &input,
     int root = root_of(options.rootRank, size_);
     if (rank_ == root)
         check_holds(output, size_, input);
-    return run(request(OpType::GATHER, "muster:gather", input, output, options), [&](Call call) {
-        Elements block = elements_of(input);
-        return muster_gather(call.group, call.buffers.in(input),
-                             rank_ == root ? call.buffers.out(output) : nullptr, block.count,
-                             block.dtype, root, call.options);
-    });
+    return run(request(OpType::GATHER, "muster:gather", input, output, options),
+               [&](Buffers &buffers) {
+                   void *out = rank_ == root ? buffers.out(output) : nullptr;
+                   return single(moving(MUSTER_GATHER, buffers.in(input), out, input, root));
+               });
 }
 
 Work Backend::scatter(Tensors &outputs, TensorLists &inputs, const c10d::ScatterOptions &options) {
     const at::Tensor &output = only(outputs);
     int root = root_of(options.rootRank, size_);
     at::TensorList blocks = blocks_at_root(inputs, rank_ == root, size_, output);
-    return run(
-        request(OpType::SCATTER, "muster:scatter", blocks, outputs, options), [&](Call call) {
-            Elements block = elements_of(output);
-            return muster_scatter(call.group, rank_ == root ? call.buffers.in(blocks) : nullptr,
-                                  call.buffers.out(output), block.count, block.dtype, root,
-                                  call.options);
-        });
+    return run(request(OpType::SCATTER, "muster:scatter", blocks, outputs, options),
+               [&](Buffers &buffers) {
+                   void *in = rank_ == root ? buffers.in(blocks) : nullptr;
+                   return single(moving(MUSTER_SCATTER, in, buffers.out(output), output, root));
+               });
 }
 
 // ---- All to all ----
 // Always with counts, as a rank cannot tell whether the other ranks' blocks are even.
+
+static Post exchange(const muster_collective &entry, std::vector<size_t> in_counts,
+                     std::vector<size_t> out_counts) {
+    return [entry, in_counts = std::move(in_counts),
+            out_counts = std::move(out_counts)](muster_group *group, muster_call *call) {
+        return muster_all_to_all_v(group, entry.in, in_counts.data(), entry.out, out_counts.data(),
+                                   entry.dtype, call);
+    };
+}
 
 static std::vector<size_t> counts_of_splits(const at::Tensor &tensor, at::IntArrayRef splits,
                                             int size) {
@@ -375,22 +429,22 @@ Work Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
     std::vector<size_t> in_counts = counts_of_splits(input, input_splits, size_);
     std::vector<size_t> out_counts = counts_of_splits(output, output_splits, size_);
     return run(request(OpType::ALLTOALL_BASE, "muster:all_to_all", input, output, options),
-               [&](Call call) {
-                   return muster_all_to_all_v(call.group, call.buffers.in(input), in_counts.data(),
-                                              call.buffers.out(output), out_counts.data(),
-                                              elements_of(input).dtype, call.options);
+               [&](Buffers &buffers) {
+                   return exchange(
+                       moving(MUSTER_ALL_TO_ALL, buffers.in(input), buffers.out(output), input),
+                       std::move(in_counts), std::move(out_counts));
                });
 }
 
 Work Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) {
-    Request exchange = request(OpType::ALLTOALL, "muster:all_to_all", inputs, outputs, options);
+    Request all = request(OpType::ALLTOALL, "muster:all_to_all", inputs, outputs, options);
     check_pairs(outputs, inputs);
     check_list(inputs, size_, inputs.front());
     check_list(outputs, size_, inputs.front());
-    return run(exchange, [&](Call call) {
-        return muster_all_to_all_v(call.group, call.buffers.in(inputs), counts_of(inputs).data(),
-                                   call.buffers.out(outputs), counts_of(outputs).data(),
-                                   elements_of(inputs.front()).dtype, call.options);
+    return run(all, [&](Buffers &buffers) {
+        return exchange(
+            moving(MUSTER_ALL_TO_ALL, buffers.in(inputs), buffers.out(outputs), inputs.front()),
+            counts_of(inputs), counts_of(outputs));
     });
 }
 

@@ -1,22 +1,46 @@
 #include "group.h"
 
 #include "interpreter.h"
+#include "sequence.h"
 
 #include <c10/util/Exception.h>
-
-#include <future>
+#include <c10/util/ScopeExit.h>
 
 namespace muster_torch {
 
 // PyTorch has reached the store before, so one that does not answer in this time is gone.
 constexpr int64_t STORE_PATIENCE_MS = 30000;
 
-std::exception_ptr last_error(muster_status status) {
+// What broke a group. A future may keep it for good, so the program counts as given the failure
+// only when its text is read, which is how PyTorch makes a Python exception of it.
+class Failure : public c10::DistBackendError {
+  public:
+    Failure(const char *message, std::shared_ptr<muster_alarm> alarm)
+        : DistBackendError(message), alarm_(std::move(alarm)) {
+    }
+
+    const char *what() const noexcept override {
+        muster_alarm_note_raised(alarm_.get(), is_in_backward());
+        return DistBackendError::what();
+    }
+
+    const char *what_without_backtrace() const noexcept override {
+        muster_alarm_note_raised(alarm_.get(), is_in_backward());
+        return DistBackendError::what_without_backtrace();
+    }
+
+  private:
+    std::shared_ptr<muster_alarm> alarm_;
+};
+
+std::exception_ptr Group::last_error(muster_status status) const {
     if (status == MUSTER_ERR_INVALID)
         return std::make_exception_ptr(c10::ValueError(muster_last_error()));
     if (status == MUSTER_ERR_UNSUPPORTED)
         return std::make_exception_ptr(c10::NotImplementedError(muster_last_error()));
-    return std::make_exception_ptr(c10::DistBackendError(muster_last_error()));
+    if (!alarm_)
+        return std::make_exception_ptr(c10::DistBackendError(muster_last_error()));
+    return std::make_exception_ptr(Failure(muster_last_error(), alarm_));
 }
 
 Group::Group(const Venue &venue, muster_options options) {
@@ -33,6 +57,13 @@ Group::Group(const Venue &venue, muster_options options) {
     std::unique_ptr<muster_store, void (*)(muster_store *)> store(options.store,
                                                                   muster_store_close);
     check(muster_group_open(&options, &group_));
+    muster_alarm *alarm = muster_alarm_set(group_, MUSTER_ALARM_TORCH);
+    if (!alarm) {
+        break_for("it is out of memory");
+        close();
+        throw std::bad_alloc();
+    }
+    alarm_.reset(alarm, muster_alarm_drop);
 }
 
 Group::~Group() {
@@ -43,34 +74,47 @@ void Group::refuse_use() {
     throw c10::DistBackendError("the process group has been destroyed");
 }
 
-void Group::await_forming() {
-    while (!has_formed_) {
-        std::shared_lock lock(closing_);
-        if (!group_ || muster_group_ready(group_, SLICE_MS) != MUSTER_PENDING) {
-            has_formed_ = true;
-            return;
-        }
-        lock.unlock();
+// ---- Waiting ----
+
+muster_status Group::wait(Slice slice, milliseconds timeout) {
+    bool is_timed = timeout.count() > 0;
+    // A callback is part of the pending work, which destroying the group waits for.
+    int waiters = !Sequence::is_in_any_callback();
+    waiters_ += waiters;
+    auto leave = c10::make_scope_exit([&] { waiters_ -= waiters; });
+    for (int64_t left = timeout.count(); !is_timed || left > 0; left -= SLICE_MS) {
+        muster_status status = slice(is_timed ? std::min(left, SLICE_MS) : SLICE_MS);
+        if (status != MUSTER_PENDING)
+            return status;
         check_signals();
     }
+    return MUSTER_PENDING;
+}
+
+void Group::await_forming() {
+    if (has_formed_)
+        return;
+    wait([this](int64_t ms) {
+        std::shared_lock lock(closing_);
+        return group_ ? muster_group_ready(group_, ms) : MUSTER_OK;
+    });
+    has_formed_ = true;
 }
 
 muster_status Group::flush() {
-    WithoutGil released;
-    auto flush_if_open = [this] {
-        std::shared_lock lock(closing_);
-        return group_ ? muster_group_flush(group_) : MUSTER_OK;
-    };
-    auto flushing = std::async(std::launch::async, flush_if_open);
     try {
-        while (flushing.wait_for(std::chrono::milliseconds(SLICE_MS)) != std::future_status::ready)
-            check_signals();
+        return wait([this](int64_t ms) { return flush_for(ms); });
     } catch (...) {
         abort("it was interrupted");
         throw;
     }
-    // The sentence stayed with the other thread. A broken group repeats it at once.
-    return flushing.get() == MUSTER_OK ? MUSTER_OK : flush_if_open();
+}
+
+// ---- Asking ----
+
+muster_status Group::flush_for(int64_t wait_ms) {
+    std::shared_lock lock(closing_);
+    return group_ ? muster_group_flush_for(group_, wait_ms) : MUSTER_OK;
 }
 
 muster_status Group::health() {
@@ -79,16 +123,62 @@ muster_status Group::health() {
     return status == MUSTER_PENDING ? MUSTER_OK : status;
 }
 
+muster_status Group::await_collectives(int64_t wait_ms) {
+    std::unique_lock lock(mutex_);
+    Handle last = last_collective_;
+    lock.unlock();
+    return last ? muster_work_wait(last.get(), wait_ms) : MUSTER_OK;
+}
+
+bool Group::uses_nccl() {
+    if (!uses_nccl_) {
+        std::shared_lock lock(closing_);
+        if (muster_group_device_transport(group_) == std::string_view("nccl"))
+            uses_nccl_ = true;
+    }
+    return uses_nccl_;
+}
+
+void Group::before_post(bool on_device) {
+    bool for_opener = on_device && is_in_backward();
+    muster_alarm_news news;
+    if (on_device && muster_alarms_take(&news, true, for_opener))
+        throw c10::DistBackendError(news.message);
+    muster_alarm_note_post(alarm(), on_device, for_opener);
+}
+
+void Group::note_collective(const Handle &handle) {
+    std::lock_guard lock(mutex_);
+    last_collective_ = handle;
+}
+
+// ---- Failing and ending ----
+
 void Group::abort(const char *reason) {
+    muster_alarm_note_raised(alarm(), false);
+    break_for(reason);
+}
+
+void Group::break_for(const char *reason) {
     std::shared_lock lock(closing_);
-    has_raised = true;
     if (group_)
         muster_group_abort(group_, reason);
+}
+
+// Without the lock, which would keep a close waiting for the other ranks.
+muster_status Group::shrink(int min_size, muster_group **survivors) {
+    muster_group *group = nullptr;
+    use([&](muster_group *open) {
+        group = open;
+        return MUSTER_OK;
+    });
+    return muster_group_shrink(group, min_size, survivors);
 }
 
 // Closing waits for the callbacks, which may need the GIL, and may call on this group.
 muster_status Group::close() {
     WithoutGil released;
+    note_collective(nullptr);
     std::unique_lock lock(closing_);
     muster_group *group = std::exchange(group_, nullptr);
     lock.unlock();

@@ -1,22 +1,24 @@
 // A muster_group that threads may use while another closes it, and whose waits answer Ctrl-C.
 #pragma once
 
-#include <muster.h>
+#include <alarm.h>
+#include <c10/util/FunctionRef.h>
 
 #include <atomic>
+#include <chrono>
 #include <exception>
+#include <memory>
+#include <mutex>
 #include <shared_mutex>
 #include <string>
 
 namespace muster_torch {
 
-// This thread's last error, as the exception that PyTorch turns into Python's.
-std::exception_ptr last_error(muster_status status);
+using std::chrono::milliseconds;
+using Handle = std::shared_ptr<muster_work>;
 
-inline void check(muster_status status) {
-    if (status != MUSTER_OK)
-        std::rethrow_exception(last_error(status));
-}
+// Waits for at most that many milliseconds, and gives MUSTER_PENDING if they run out.
+using Slice = c10::function_ref<muster_status(int64_t)>;
 
 // Where ranks meet.
 struct Venue {
@@ -43,23 +45,62 @@ class Group {
         return function(group_);
     }
 
+    // This thread's last error, as the exception that PyTorch turns into Python's.
+    std::exception_ptr last_error(muster_status status) const;
+    void check(muster_status status) const {
+        if (status != MUSTER_OK)
+            std::rethrow_exception(last_error(status));
+    }
+
+    // ---- Waiting, on the program's behalf ----
+
+    // MUSTER_PENDING if the timeout runs out; zero is none. Throws what a signal handler raises.
+    muster_status wait(Slice slice, milliseconds timeout = {});
+    bool has_waiters() const {
+        return waiters_ > 0;
+    }
     void await_forming();
     // Aborts the group if a signal handler raises meanwhile.
     muster_status flush();
-    // MUSTER_OK unless the group is broken.
-    muster_status health();
-    void abort(const char *reason);
-    muster_status close();
 
-    // Whether the program has been given the error that broke the group.
-    std::atomic<bool> has_raised = false;
+    // ---- Asking ----
+
+    // These three give MUSTER_OK once it is closed.
+    muster_status flush_for(int64_t wait_ms);
+    muster_status health();
+    muster_status await_collectives(int64_t wait_ms);
+    // False until the group has formed.
+    bool uses_nccl();
+
+    // Throws the failure of any group whose garbage this post could pass on.
+    void before_post(bool on_device);
+    void note_collective(const Handle &handle);
+
+    // ---- Failing and ending ----
+
+    muster_alarm *alarm() const {
+        return alarm_.get();
+    }
+    // At the program's wish, which therefore needs no exception.
+    void abort(const char *reason);
+    // Against it.
+    void break_for(const char *reason);
+    // The call may outlast the group's close, and then fails.
+    muster_status shrink(int min_size, muster_group **survivors);
+    muster_status close();
 
   private:
     [[noreturn]] static void refuse_use();
 
     std::shared_mutex closing_;
     muster_group *group_ = nullptr;
+    std::shared_ptr<muster_alarm> alarm_;
     std::atomic<bool> has_formed_ = false;
+    std::atomic<bool> uses_nccl_ = false;
+    std::atomic<int> waiters_ = 0;
+
+    std::mutex mutex_;
+    Handle last_collective_;
 };
 
 } // namespace muster_torch

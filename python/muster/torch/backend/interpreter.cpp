@@ -1,22 +1,48 @@
 #include "interpreter.h"
 
 #include <pybind11/pybind11.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <alarm.h>
+
+#include <atomic>
 
 namespace muster_torch {
 
-static unsigned long main_thread;
-
-void set_main_thread(unsigned long id) {
-    main_thread = id;
-}
+static PyObject *failure_finder;
+static std::atomic<bool> is_ending = false;
 
 // Only the main thread runs handlers, and any other may be killed for asking for the GIL at exit.
 void check_signals() {
-    if (PyThread_get_thread_ident() != main_thread || !Py_IsInitialized())
+    if (!muster_alarms_is_main_thread() || !Py_IsInitialized())
         return;
     pybind11::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0)
         throw pybind11::error_already_set();
+}
+
+void set_failure_finder(PyObject *function) {
+    failure_finder = Py_NewRef(function);
+}
+
+std::string failure_in_flight() {
+    if (!Py_IsInitialized() || is_ending || !PyGILState_GetThisThreadState())
+        return {};
+    pybind11::gil_scoped_acquire gil;
+    pybind11::error_scope unwinding; // a destructor may get here while an exception is set
+    return pybind11::handle(failure_finder)().cast<std::string>();
+}
+
+void note_interpreter_ends() {
+    is_ending = true;
+}
+
+bool interpreter_ends() {
+    return is_ending;
+}
+
+bool is_in_backward() {
+    return torch::autograd::get_current_graph_task_id() != -1;
 }
 
 WithoutGil::WithoutGil()

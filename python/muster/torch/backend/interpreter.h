@@ -1,18 +1,29 @@
-// What a waiting thread owes the Python interpreter.
+// What a waiting thread owes the Python interpreter, and what it may ask of it.
 #pragma once
 
 #include <Python.h>
 
 #include <cstdint>
+#include <string>
 
 namespace muster_torch {
 
 // Waits are cut into slices of this length, with a look at the signals between them.
 constexpr int64_t SLICE_MS = 50;
 
-void set_main_thread(unsigned long id);
 // Runs Python's signal handlers, and throws what they raise.
 void check_signals();
+
+// `function` is _ending.failure_in_flight, whose text the second returns.
+void set_failure_finder(PyObject *function);
+std::string failure_in_flight();
+
+// From then on no thread of the backend's may run Python code or release a tensor.
+void note_interpreter_ends();
+bool interpreter_ends();
+
+// Whether this thread runs a backward pass, on behalf of whichever thread started it.
+bool is_in_backward();
 
 // PyTorch calls some of a backend's methods with the GIL and some without.
 class WithoutGil {

@@ -1,7 +1,10 @@
 // What Python sees. PyTorch has bound the methods of c10d::Backend already.
 #include "backend.h"
+#include "host_operation.h"
 #include "interpreter.h"
+#include "views.h"
 
+#include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
 namespace muster_torch {
@@ -17,11 +20,36 @@ static c10::intrusive_ptr<Backend> create(const std::string &address, const std:
     return Backend::create({address, name}, rank, size, settings);
 }
 
+using Released = py::call_guard<py::gil_scoped_release>;
+using PythonFuture = torch::jit::PythonFutureWrapper;
+
+static PyObject *ordered_future_class;
+
+static py::object to_python(const Future &future) {
+    return future ? py::cast(std::make_shared<PythonFuture>(future)) : py::none();
+}
+
+// PyTorch gives Python a work as its most derived class that is bound.
+static void define_host_collective(py::module_ &module) {
+    py::class_<HostCollective, c10d::Work, c10::intrusive_ptr<HostCollective>>(module, "Work")
+        .def("get_future",
+             [](const py::object &self) {
+                 Future future = self.cast<HostCollective &>().getFuture();
+                 return py::handle(ordered_future_class).attr("adopt")(to_python(future), self);
+             })
+        .def("take_turn", [](HostCollective &self) { return to_python(self.take_turn()); })
+        .def(
+            "await_future",
+            [](HostCollective &self, const PythonFuture &future) { self.await_future(future.fut); },
+            Released())
+        .def_static("share_future",
+                    [](PythonFuture &to, const PythonFuture &from) { to.fut = from.fut; });
+}
+
 static void define(py::module_ &module) {
     using Settings = Backend::Settings;
-    using Released = py::call_guard<py::gil_scoped_release>;
-    set_main_thread(
-        py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
+    receive_views_unresolved();
+    define_host_collective(module);
     py::class_<Settings, c10d::Backend::Options, c10::intrusive_ptr<Settings>>(module, "Settings")
         .def_readonly("is_high_priority", &Settings::is_high_priority)
         .def_readonly("min_ctas", &Settings::min_ctas)
@@ -32,12 +60,23 @@ static void define(py::module_ &module) {
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def_property_readonly("options", &Backend::settings)
         .def("flush", &Backend::flush, Released())
-        .def("host_group",
-             [](Backend &self) { return reinterpret_cast<uintptr_t>(self.host_group()); })
+        .def(
+            "shrink_host_group",
+            [](Backend &self, int min_size, uintptr_t place) {
+                return static_cast<int>(
+                    self.shrink_host_group(min_size, std::bit_cast<muster_group **>(place)));
+            },
+            Released())
         // new_group calls it on the ranks that it leaves out, which have nothing to do here.
         .def("perform_nocolor_split", [](Backend & /*self*/, const py::handle & /*device*/) {});
     module.def("create", create, Released());
-    module.def("end_all", Backend::end_all, Released());
+    module.def("abort_all", Backend::abort_all, Released());
+    module.def("close_all", Backend::close_all, Released());
+    module.def("note_all_raised", Backend::note_all_raised, Released());
+    module.def("connect", [](const py::handle &failure_in_flight, const py::handle &future_class) {
+        set_failure_finder(failure_in_flight.ptr());
+        ordered_future_class = future_class.inc_ref().ptr();
+    });
 }
 
 } // namespace muster_torch

@@ -1,10 +1,10 @@
-// One call as a c10d::Work.
+// One call as a c10d::Work: what host and device operations have in common.
 #pragma once
 
 #include "buffers.h"
 #include "group.h"
+#include "profiling.h"
 
-#include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <list>
@@ -14,29 +14,7 @@ namespace muster_torch {
 using Work = c10::intrusive_ptr<c10d::Work>;
 using Future = c10::intrusive_ptr<c10::ivalue::Future>;
 
-class Operation;
-
-c10::Stream current_stream(c10::Device device);
-// A future of the work's result, completed at once, that orders streams after the work.
-Future future_on_device(c10d::Work &work, c10::Device device);
-
-// The operations whose tensors are still needed, whether or not the program holds their work.
-class Backlog {
-  public:
-    using List = std::list<c10::intrusive_ptr<Operation>>;
-
-    void add(const c10::intrusive_ptr<Operation> &operation);
-    void remove(Operation &operation);
-    // Looks at the next few that the program has dropped, and lets go of those that are over.
-    void reap();
-    List snapshot();
-
-  private:
-    c10::intrusive_ptr<Operation> next_if_dropped();
-
-    std::mutex mutex_;
-    List list_;
-};
+class Backlog;
 
 struct Request {
     c10d::OpType type;
@@ -44,65 +22,101 @@ struct Request {
     at::TensorList inputs;
     at::TensorList outputs;
     c10::Device device;
-    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+    milliseconds timeout = c10d::kUnsetTimeout;
     bool is_async = true;
+    bool is_transfer = false; // or a batch of them
 };
+
+// Makes muster's call. It holds addresses and numbers only, as it may run after its caller is gone.
+using Post = std::function<muster_status(muster_group *, muster_call *)>;
 
 class Operation : public c10d::Work {
   public:
     Operation(int rank, const Request &request, std::shared_ptr<Group> group,
               std::shared_ptr<Backlog> backlog);
-    ~Operation() override;
 
-    // To post it: fill the buffers, make muster's call with `call`, and pass on the status.
+    // To run it: take addresses from the buffers, and start it with the call that uses them. A
+    // synchronous one has taken effect when that returns.
     Buffers &buffers() {
         return buffers_;
     }
-    muster_call call(std::chrono::milliseconds timeout, bool with_handle);
-    void posted(muster_status status);
+    virtual void start(const Request &request, Post post) = 0;
 
-    // Waits for the operation, unless the program has shown that it does not care for it.
-    void wind_up();
+    // Whether it is over. If it has succeeded, its outputs are then in place.
+    virtual bool poll() = 0;
+    // If it is over: waits for the copies of its outputs, which a GPU may still be making.
+    virtual void await_outputs() {
+        poll();
+    }
+    // Before a later operation counts as done: brings this one's outputs from their staging.
+    virtual void yield_to(const Operation &later) = 0;
+    // Whether the program has shown that it may not care for the operation.
+    bool is_unwanted() const;
+    bool is_transfer() const {
+        return is_transfer_;
+    }
+    bool is_on_device() const {
+        return is_on_device_;
+    }
+    bool is_pending() const;
+    bool has_failed() const;
 
     bool isCompleted() override;
     bool isSuccess() const override;
     std::exception_ptr exception() const override;
-    int sourceRank() const override;
     std::vector<at::Tensor> result() override;
-    void synchronize() override;
-    void blockCurrentStream() override;
-    bool wait(std::chrono::milliseconds timeout) override;
     void abort() override;
-    Future getFuture() override;
+
+  protected:
+    template <typename Kind> static c10::intrusive_ptr<Kind> share(Kind *operation) {
+        return c10::intrusive_ptr<Kind>::reclaim_copy(operation);
+    }
+
+    // Stages the inputs, and calls muster. Throws if that refuses.
+    void post_now(const Post &post, muster_call call);
+    // For an error that comes when no call is there to throw it.
+    void fail_late(std::exception_ptr error);
+    // MUSTER_PENDING also while it has yet to be posted.
+    muster_status status(int64_t wait_ms) const;
+    // One that a signal or the timeout ends marks the operation as given up.
+    muster_status await(Slice slice, milliseconds timeout);
+    // The same, but a timeout throws.
+    void await_or_throw(Slice slice, milliseconds timeout);
+    void throw_if_failed() const;
+    // Unlike that, it does not ask the GPU.
+    void throw_if_failed_late() const;
+    // Runs `act` on the buffers, which are then let go; only the first time, and the other callers
+    // wait for that.
+    void deliver_once(c10::function_ref<void(const Buffers &)> act);
+    // Has `on_done` run, once, on a thread of muster's when the operation is over.
+    void watch();
+    virtual void on_done() = 0;
+
+    const std::shared_ptr<Group> group_;
+    const std::shared_ptr<Backlog> backlog_;
+    Buffers buffers_;
+    const std::vector<at::Tensor> outputs_;
+    Profiling profiling_;
+    bool stages_outputs_ = false;
+    Handle handle_; // fixed once it is posted
+    std::atomic<bool> is_posted_ = false;
+    std::atomic<bool> is_delivered_ = false;
 
   private:
     friend class Backlog;
+    using Place = std::optional<std::list<c10::intrusive_ptr<Operation>>::iterator>;
 
-    muster_status await(std::chrono::milliseconds timeout);
-    void raise_if_failed(muster_status status);
-    void conclude(muster_status status);
-    void deliver(bool succeeded);
-    void complete_future(muster_status status);
-    static void on_done(muster_status status, void *self);
-
-    std::shared_ptr<Group> group_;
-    std::shared_ptr<Backlog> backlog_;
-    std::optional<Backlog::List::iterator> place_; // under the backlog's mutex
-    Buffers buffers_;
-    std::vector<at::Tensor> outputs_;
-    std::optional<c10::Stream> stream_; // where it was posted, if on a device
-    muster_work *handle_ = nullptr;
-    int source_ = -1;
+    const bool is_transfer_;
+    const bool is_on_device_;
+    const milliseconds timeout_;
     std::atomic<bool> is_given_up_ = false;
-
+    std::atomic<bool> is_watched_ = false;
     std::mutex delivering_;
-    bool is_delivered_ = false;
-    std::optional<c10::Event> copied_; // after the copies of a device's outputs
+    std::exception_ptr late_error_; // fixed once the flag is set
+    std::atomic<bool> has_late_error_ = false;
 
-    std::once_flag future_made_;
-    Future future_;
-    std::atomic<bool> has_host_future_ = false;
-    std::atomic<bool> is_future_claimed_ = false;
+    Place place_; // these two under the backlog's mutex
+    uint64_t serial_ = 0;
 };
 
 } // namespace muster_torch

@@ -1,40 +1,53 @@
 // Sends and receives, alone and coalesced.
 #include "backend.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace muster_torch {
 
-static muster_status receive(Call call, const at::Tensor &tensor, int peer, int tag) {
-    Elements data = elements_of(tensor);
-    call.options->tag = tag;
-    return muster_recv(call.group, call.buffers.out(tensor), data.count, data.dtype, peer,
-                       call.options);
+static Request transfer_request(c10d::OpType type, const char *title, const Tensors &tensors) {
+    Request request{type, title, tensors, tensors, tensors.front().device()};
+    request.is_transfer = true;
+    return request;
+}
+
+static Post sending(Buffers &buffers, const at::Tensor &tensor, int peer, int tag) {
+    return [=, data = elements_of(tensor), from = buffers.in(tensor)](muster_group *group,
+                                                                      muster_call *call) {
+        call->tag = tag;
+        return muster_send(group, from, data.count, data.dtype, peer, call);
+    };
+}
+
+static Post receiving(Buffers &buffers, const at::Tensor &tensor, int peer, int tag) {
+    return [=, data = elements_of(tensor), to = buffers.out(tensor)](muster_group *group,
+                                                                     muster_call *call) {
+        call->tag = tag;
+        return muster_recv(group, to, data.count, data.dtype, peer, call);
+    };
 }
 
 Work Backend::transfer(bool sends, Tensors &tensors, int peer, int tag) {
     // PyTorch does not end the coalescing if this throws, and later calls would never be posted.
-    auto bundle = bundle_ ? std::exchange(bundle_, nullptr) : nullptr;
+    auto abandon = c10::make_scope_exit([this] { coalescings().erase(id_); });
     const at::Tensor &tensor = only(tensors);
-    Elements data = elements_of(tensor);
     Route route = route_to(peer, tensor.device());
-    if (bundle) {
-        bundle_ = std::move(bundle);
-        Batch &batch = batches_[route.key];
+    abandon.release();
+    if (Coalescing *open = coalescing()) {
+        Elements data = elements_of(tensor);
+        Batch &batch = open->batches[route.key];
         batch.group = route.group;
         batch.tensors.push_back(tensor);
         batch.transfers.push_back(
             {sends ? MUSTER_SEND : MUSTER_RECV, nullptr, data.count, data.dtype, route.peer, tag});
         return {};
     }
-    if (!sends)
-        return run_on(route.group,
-                      {c10d::OpType::RECV, "muster:recv", tensors, tensors, tensor.device()},
-                      [&](Call call) { return receive(call, tensor, route.peer, tag); });
-    Request sending{c10d::OpType::SEND, "muster:send", tensors, tensors, tensor.device()};
-    return run_on(route.group, sending, [&](Call call) {
-        call.options->tag = tag;
-        return muster_send(call.group, call.buffers.in(tensor), data.count, data.dtype, route.peer,
-                           call.options);
-    });
+    return run_on(route.group,
+                  sends ? transfer_request(c10d::OpType::SEND, "muster:send", tensors)
+                        : transfer_request(c10d::OpType::RECV, "muster:recv", tensors),
+                  [&](Buffers &buffers) {
+                      return (sends ? sending : receiving)(buffers, tensor, route.peer, tag);
+                  });
 }
 
 Work Backend::send(Tensors &tensors, int peer, int tag) {
@@ -48,47 +61,56 @@ Work Backend::recv(Tensors &tensors, int peer, int tag) {
 Work Backend::recvAnysource(Tensors &tensors, int tag) {
     const at::Tensor &tensor = only(tensors);
     TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_cpu(), "only a CPU tensor can be received from any rank");
-    return run_on(host_,
-                  {c10d::OpType::RECVANYSOURCE, "muster:recvAnySource", tensors, tensors, at::kCPU},
-                  [&](Call call) { return receive(call, tensor, MUSTER_ANY_RANK, tag); });
+    return run_on(
+        host_, transfer_request(c10d::OpType::RECVANYSOURCE, "muster:recvAnySource", tensors),
+        [&](Buffers &buffers) { return receiving(buffers, tensor, MUSTER_ANY_RANK, tag); });
 }
 
 // ---- Coalescing ----
 // Collectives are posted as they come, and transfers together at the end.
+
+// This thread's, by the backend's id.
+std::map<uint64_t, Backend::Coalescing> &Backend::coalescings() {
+    static thread_local std::map<uint64_t, Coalescing> open;
+    return open;
+}
+
+Backend::Coalescing *Backend::coalescing() const {
+    auto found = coalescings().find(id_);
+    return found == coalescings().end() ? nullptr : &found->second;
+}
 
 bool Backend::supportsCoalescing() const {
     return true;
 }
 
 void Backend::startCoalescing() {
-    bundle_ = c10::make_intrusive<Bundle>(rank_);
-    batches_.clear();
+    coalescings()[id_] = {c10::make_intrusive<Bundle>(rank_), {}};
 }
 
 void Backend::post_batch(Batch &batch) {
     const Tensors &tensors = batch.tensors;
-    Request all{c10d::OpType::COALESCED, "muster:batch", tensors, tensors, tensors[0].device()};
-    run_on(batch.group, all, [&](Call call) {
-        for (size_t i = 0; i < tensors.size(); i++) {
-            bool sends = batch.transfers[i].direction == MUSTER_SEND;
-            batch.transfers[i].data =
-                sends ? call.buffers.in(tensors[i]) : call.buffers.out(tensors[i]);
-        }
-        return muster_batch(call.group, batch.transfers.data(), tensors.size(), call.options);
-    });
+    run_on(batch.group, transfer_request(c10d::OpType::COALESCED, "muster:batch", tensors),
+           [&](Buffers &buffers) -> Post {
+               for (size_t i = 0; i < tensors.size(); i++) {
+                   bool sends = batch.transfers[i].direction == MUSTER_SEND;
+                   batch.transfers[i].data =
+                       sends ? buffers.in(tensors[i]) : buffers.out(tensors[i]);
+               }
+               return [all = std::move(batch.transfers)](muster_group *group, muster_call *call) {
+                   return muster_batch(group, all.data(), all.size(), call);
+               };
+           });
 }
 
 // Going by key puts the pairs in one order on all ranks.
 Work Backend::endCoalescing() {
-    TORCH_CHECK(bundle_, "coalescing was not started");
-    try {
-        for (auto &[key, batch] : std::exchange(batches_, {}))
-            post_batch(batch);
-    } catch (...) {
-        bundle_.reset();
-        throw;
-    }
-    return std::exchange(bundle_, nullptr);
+    Coalescing *open = coalescing();
+    TORCH_CHECK(open, "coalescing was not started");
+    auto close = c10::make_scope_exit([this] { coalescings().erase(id_); });
+    for (auto &[key, batch] : open->batches)
+        post_batch(batch);
+    return open->bundle;
 }
 
 } // namespace muster_torch

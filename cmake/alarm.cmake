@@ -1,0 +1,6 @@
+# The Python package's own library; python/muster/native/alarm.h says what it is for.
+add_library(muster_alarm MODULE ${CMAKE_CURRENT_LIST_DIR}/../python/muster/native/alarm.c)
+target_compile_definitions(muster_alarm PRIVATE _GNU_SOURCE)
+target_link_libraries(muster_alarm PRIVATE muster)
+# The PyTorch backend finds it by this name, once the package has loaded it.
+target_link_options(muster_alarm PRIVATE LINKER:-soname,libmuster_alarm.so)

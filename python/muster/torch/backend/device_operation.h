@@ -1,0 +1,46 @@
+// An operation on a GPU. Waiting for it orders a stream, and does not wait for the kernel.
+#pragma once
+
+#include "operation.h"
+
+#include <c10/core/Event.h>
+
+namespace muster_torch {
+
+c10::Stream current_stream(c10::Device device);
+// A future of the work's result, completed at once, that orders streams after the work.
+Future future_on_device(c10d::Work &work, c10::Device device);
+
+class DeviceOperation : public Operation {
+  public:
+    DeviceOperation(int rank, const Request &request, std::shared_ptr<Group> group,
+                    std::shared_ptr<Backlog> backlog, bool is_alone);
+
+    void start(const Request &request, Post post) override;
+    bool poll() override;
+    void await_outputs() override;
+    void yield_to(const Operation &later) override;
+
+    void synchronize() override;
+    void blockCurrentStream() override;
+    bool wait(milliseconds timeout) override;
+    Future getFuture() override;
+
+  private:
+    void on_done() override;
+    void follow_conflicting(const Request &request);
+    void start_async(const Request &request);
+    bool is_captured() const;
+    void await_queued();
+    void deliver_on(c10::Stream stream);
+    void deliver_aside();
+    void order_after(c10::Stream stream);
+
+    const c10::Stream stream_;         // where it was posted
+    const bool is_alone_;              // in a group of one
+    std::optional<c10::Event> copied_; // after the copies of its outputs; fixed once delivered
+    std::once_flag future_made_;
+    Future future_;
+};
+
+} // namespace muster_torch

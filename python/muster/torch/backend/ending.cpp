@@ -1,0 +1,197 @@
+// How a backend ends: destroyed, aborted, or left to the end of the process.
+#include "backend.h"
+
+#include "interpreter.h"
+
+#include <cstdlib>
+
+#include <unistd.h>
+
+namespace muster_torch {
+
+using Clock = std::chrono::steady_clock;
+
+// How long a group that is being destroyed waits for work that is not to hold it up.
+constexpr milliseconds GRACE{1000};
+constexpr const char *UNWANTED = "it was destroyed with an operation that nobody waits for";
+
+Backend::~Backend() {
+    try {
+        end();
+    } catch (const std::exception &error) {
+        TORCH_WARN("muster: ", error.what());
+    }
+}
+
+void Backend::abort_with(const char *reason) {
+    WithoutGil released;
+    if (owner_ != getpid())
+        return;
+    for (const auto &group : groups())
+        group->abort(reason);
+}
+
+void Backend::abort() {
+    abort_with(nullptr);
+    end();
+}
+
+// ---- Waiting for what is pending ----
+
+bool Backend::await_idle(int64_t wait_ms) {
+    if (!sequence_->await_idle(wait_ms))
+        return false;
+    return std::ranges::none_of(
+        groups(), [&](const auto &group) { return group->flush_for(wait_ms) == MUSTER_PENDING; });
+}
+
+// Synchronous collectives on a device are pending without being in the backlog.
+bool Backend::has_wanted_work() {
+    bool has_pending = false;
+    bool has_unwanted_collective = false;
+    for (const auto &operation : backlog_->all()) {
+        if (!operation->is_pending())
+            continue;
+        has_pending = true;
+        if (!operation->is_unwanted())
+            return true;
+        has_unwanted_collective |= !operation->is_transfer();
+    }
+    auto has_collectives = [](const auto &group) {
+        return group->await_collectives(0) == MUSTER_PENDING;
+    };
+    return !has_pending ||
+           (!has_unwanted_collective && std::ranges::any_of(groups(), has_collectives));
+}
+
+// Empty while there is none.
+std::string Backend::reason_to_give_up(const std::string &failure) {
+    if (!failure.empty())
+        return "it was destroyed after " + failure;
+    if (std::ranges::any_of(groups(), &Group::has_waiters))
+        return "it was destroyed while another thread waited in it";
+    return has_wanted_work() ? "" : UNWANTED;
+}
+
+void Backend::wind_up() {
+    if (await_idle(0))
+        return;
+    std::string failure = failure_in_flight();
+    for (auto wanted = Clock::now(); !await_idle(SLICE_MS); check_signals()) {
+        std::string reason = reason_to_give_up(failure);
+        if (reason.empty()) {
+            wanted = Clock::now();
+        } else if (Clock::now() - wanted >= GRACE) {
+            abort_with(reason.c_str());
+            // A callback that is running is the program's code, and may take any time.
+            sequence_->await_idle(GRACE.count());
+            return;
+        }
+    }
+}
+
+// ---- Closing ----
+
+// A receive is often left posted for a message that may never come. Its sender may then leave, or
+// give up such a receive of its own, and that is no failure of the program's.
+static bool is_parting(std::string_view error) {
+    return error.find(" closed the group while ") != error.npos ||
+           error.find(UNWANTED) != error.npos;
+}
+
+// Returns the first failure that cost work, if the program has not been given it.
+std::exception_ptr Backend::close_groups() {
+    std::exception_ptr unraised;
+    for (const auto &group : groups()) {
+        bool was_intact = group->health() == MUSTER_OK;
+        bool has_lost_work = backlog_->has_lost_work() || group->await_collectives(0) != MUSTER_OK;
+        muster_status status = group->close();
+        if (status == MUSTER_OK)
+            continue;
+        if (!has_lost_work && is_parting(muster_last_error()))
+            muster_alarm_excuse(group->alarm());
+        if (muster_alarm_is_owed(group->alarm()))
+            unraised = unraised ? unraised : group->last_error(status);
+        else if (was_intact)
+            TORCH_WARN("muster: ", muster_last_error());
+    }
+    for (const auto &operation : backlog_->all()) {
+        operation->await_outputs();
+        backlog_->remove(*operation);
+    }
+    return unraised;
+}
+
+std::exception_ptr Backend::end() {
+    WithoutGil released;
+    if (owner_ != getpid())
+        return nullptr;
+    if (std::lock_guard lock(mutex_); std::exchange(is_shut_down_, true))
+        return nullptr;
+    try {
+        wind_up();
+    } catch (...) {
+        abort_with("it was interrupted");
+        close_groups();
+        throw;
+    }
+    return close_groups();
+}
+
+// The program may go on to read what it did not wait for. One that is failing keeps its exception.
+void Backend::shutdown() {
+    if (auto unraised = end(); unraised && failure_in_flight().empty())
+        std::rethrow_exception(unraised);
+}
+
+// ---- The end of the process ----
+
+void Backend::abort_all(const std::string &reason) {
+    for (const auto &backend : newest_first())
+        backend->abort_with(reason.c_str());
+}
+
+void Backend::note_all_raised() {
+    for (const auto &backend : newest_first()) {
+        for (const auto &group : backend->groups())
+            muster_alarm_note_raised(group->alarm(), false);
+    }
+}
+
+// Python is gone by now, so no tensor is released.
+void Backend::close_postponed(int status, void *backends) {
+    if (status != 0)
+        abort_all(c10::str("it exits with status ", status));
+    for (const auto &backend : *static_cast<Backends *>(backends)) {
+        backend->wind_up();
+        for (const auto &group : backend->groups())
+            group->close();
+    }
+}
+
+// Whether to wait for pending work depends on the exit status, which only the C library's exit
+// tells. So a backend that would have to wait is put off until then.
+void Backend::close_all(const std::string &reason, bool is_certain) {
+    if (!reason.empty())
+        abort_all(reason);
+    Backends postponed;
+    auto deadline = Clock::now() + GRACE;
+    for (const auto &backend : newest_first()) {
+        auto must_wait = [&] {
+            return !is_certain && reason.empty() && backend->owner_ == getpid() &&
+                   !backend->await_idle(SLICE_MS) && backend->reason_to_give_up({}).empty();
+        };
+        while (must_wait() && Clock::now() < deadline)
+            check_signals();
+        if (must_wait())
+            postponed.push_back(backend);
+        else
+            backend->end();
+    }
+    if (postponed.empty())
+        return;
+    note_interpreter_ends();
+    on_exit(close_postponed, new Backends(std::move(postponed)));
+}
+
+} // namespace muster_torch
