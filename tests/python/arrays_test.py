@@ -1,5 +1,6 @@
 """muster.Group, which needs no PyTorch."""
 
+import concurrent.futures
 import ctypes
 import gc
 import importlib.util
@@ -87,6 +88,50 @@ class Operations(Case):
         self.group.all_reduce(OnlyDLPack(data[1:]))
         self.same(data.ravel(), [0, 1, 6, 9, 12, 15])
 
+    def test_a_scalar_is_read_while_it_lives(self):
+        if self.rank > 0:
+            self.sync()
+        work = self.group.all_reduce(np.ones(5).sum(), out := np.zeros(1), wait=False)
+        others = [np.full(1, 1000.0) for _ in range(8)]  # they take whatever memory was freed
+        if self.rank == 0:
+            self.sync()
+        self.assertTrue(work.wait() and others)
+        self.same(out, [15])
+
+    def test_a_read_only_array_is_an_input_through_dlpack_too(self):
+        self.group.all_reduce(OnlyDLPack(np.frombuffer(np.ones(1).tobytes())), out := np.zeros(1))
+        self.same(out, [3])
+
+    def test_outputs_whose_result_would_be_lost_are_refused(self):
+        class Copying(OnlyDLPack):
+            def __init__(self):
+                super().__init__(np.ones(3))
+                self.__dlpack__ = lambda **options: np.ones(3).__dlpack__(**options)
+
+        for temporary in (np.ones(5).sum(), Copying()):
+            with self.assertRaisesRegex(TypeError, "only copies"):
+                self.group.all_reduce(temporary)
+        with self.raises("read-only"):
+            self.group.all_reduce(OnlyDLPack(np.frombuffer(bytes(8))))
+
+    @unittest.skipUnless(importlib.util.find_spec("torch"), "PyTorch is not installed")
+    def test_a_negative_view_is_refused(self):
+        import torch
+
+        with self.raises("negative view"):
+            self.group.send(torch._neg_view(torch.ones(1)), 0)
+
+    def test_a_rank_of_the_c_library_can_take_part_in_a_split(self):
+        if self.rank == 0:
+            child = ctypes.c_void_p()
+            self.assertEqual(self.group._handle.call("group_split", 0, 0, ctypes.byref(child)), 0)
+            child = muster.Group._adopt(child)
+        else:
+            child = self.group.split(0)
+        with child:
+            child.all_reduce(count := np.ones(1))
+            self.same(count, [3])
+
     def test_split(self):
         child = self.group.split(None if self.rank == 1 else 0, -self.rank)
         self.assertEqual(child is None, self.rank == 1)
@@ -149,6 +194,41 @@ class Faults(Case):
             with self.raises("rank 0 aborted the group: .*KeyboardInterrupt"):
                 group.barrier()
 
+    def test_ctrl_c_ends_a_split_and_a_shrink(self):
+        group = self.open()
+        group.ready()
+        for call in (lambda: group.split(0), group.shrink) if self.rank == 0 else ():
+            with self.assertRaises(KeyboardInterrupt):
+                self.interrupt_soon()
+                call()
+        self.sync()
+        group.close()
+
+    def test_closing_frees_a_thread_that_waits(self):
+        group = self.open()
+        group.ready()
+        if self.rank == 0:
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                waiting = pool.submit(group.barrier)
+                while not group._handle.waiters:
+                    pass
+                group.close()
+                self.assertRegex(str(waiting.exception()), "another thread waited")
+        self.sync()
+
+    def test_closing_raises_a_failure_that_no_wait_has(self):
+        group = self.open()
+        group.ready()
+        if self.rank == 0:
+            group.barrier(wait=False)
+        self.sync()
+        if self.rank == 1:
+            group.abort("no more")
+        if self.rank == 0:
+            with self.raises("no more"):
+                group.close()
+        self.sync()
+
 
 class StandInArray:
     def __init__(self, pointer, count, ordinal):
@@ -178,6 +258,24 @@ class Cuda(Case):
             self.same(on_host, [2])
             with self.raises(f"array is on cuda:7, but the group is on cuda:{self.rank}"):
                 group.all_reduce(StandInArray(pointer, 2, 7))
+
+    @ranks.on_cpu_only
+    @stand_ins.are_needed
+    def test_a_failure_comes_before_the_stream_goes_on(self):
+        os.environ["MUSTER_NCCL_LIBRARY"] = str(stand_ins.FOLDER / "libnccl.so.2")
+        gpu = stand_ins.Gpu(self.rank)
+        pointer = gpu.upload([1])
+        group = self.open(device=f"cuda:{self.rank}")
+        group.all_reduce(array := StandInArray(pointer, 1, self.rank))
+        if self.rank == 1:
+            group.recv(np.ones(1), 0)
+            self.die()
+        with self.raises("rank 1 .* died") as caught:
+            group.all_reduce(array, wait=False).wait_stream()
+            group.send(np.ones(1), 1, wait=False)
+            gpu.download(pointer, 1)
+        self.assertEqual(caught.exception.status, muster.Status.PEER_LOST)
+        group.close()
 
     @ranks.on_gpu_only
     def test_on_pytorchs_tensors(self):
