@@ -56,6 +56,7 @@ def _device_module(ordinal):
     module.is_available = module.is_initialized = lambda: True
     module.current_device = lambda: ordinal
     module.device_count = lambda: ordinal + 1
+    module._lazy_init = lambda: None
     module._is_in_bad_fork = lambda: False
     module.manual_seed_all = lambda seed: None  # random numbers come from the CPU's generator
     return module
@@ -70,7 +71,8 @@ def start(ordinal):
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, _device_module(ordinal))
     dist.Backend.backend_capability["muster"] = ["cpu", NAME]
-    return torch.device(NAME, ordinal)
+    # Until it has made a tensor, PyTorch takes the device for unused, and does not synchronize it.
+    return torch.empty(0, device=torch.device(NAME, ordinal)).device
 
 
 def stall(seconds):
