@@ -347,9 +347,9 @@ muster_status muster_work_wait_stream(muster_work *work, void *stream);
 muster_status muster_work_wait_queued(muster_work *work, int64_t wait_ms);
 /* Not 0 if the operation went into a CUDA graph. */
 int muster_work_is_captured(const muster_work *work);
-/* Calls `done` once: here if the work is over, else on a thread of the group's that runs nothing
- * but callbacks, one at a time. It may call muster, and muster_last_error() holds the error inside
- * it. A work takes one callback, which runs even if the handle has been released. */
+/* Calls `done` once: here if the work is over, else on a thread that runs nothing but callbacks, a
+ * group's one at a time. It may call muster, and muster_last_error() holds the error inside it. A
+ * work takes one callback, which runs even if the handle has been released. */
 muster_status muster_work_on_done(muster_work *work, void (*done)(muster_status, void *),
                                   void *arg);
 /* Cancels nothing: the buffers stay the operation's until it is over. NULL is allowed. */

@@ -218,6 +218,10 @@ bool mu_job_is_active(const mu_job *job) {
     return job->state != JOB_IDLE;
 }
 
+bool mu_job_has_thread(const mu_job *job) {
+    return job->state >= JOB_ON_THREAD;
+}
+
 static bool is_own(const mu_job *job) {
     return job->state >= JOB_RUNS && pthread_equal(job->thread, pthread_self());
 }

@@ -44,7 +44,10 @@ typedef struct mu_job {
 bool mu_job_schedule(mu_job *job);
 /* Whether it is scheduled or running. */
 bool mu_job_is_active(const mu_job *job);
-/* Waits until it is neither; false at the deadline. From within the job, returns true at once. */
+/* The same, but false while it waits for a thread. */
+bool mu_job_has_thread(const mu_job *job);
+/* Waits until it is not active; false at the deadline. From within the job, returns true at once.
+ */
 bool mu_job_wait(mu_job *job, int64_t deadline);
 
 /* Each open group is a user of the pool. The last to leave ends the idle threads. */

@@ -21,7 +21,7 @@ static void call_hook(muster_group *group, mu_failure_hook *hook, void *arg) {
     snprintf(message, sizeof message, "%s", muster_last_error());
     hook(&(muster_failure){.status = status,
                            .message = message,
-                           .left_unfinished = ledger->unfinished[0] != '\0',
+                           .left_unfinished = ledger->failure.unfinished[0] != '\0',
                            .spoils_streams = group->gpu && mu_gpu_first_spoilt(group->gpu)},
          arg);
 }

@@ -13,7 +13,7 @@ typedef struct backlog {
 
 static backlog take_backlog(mu_ledger *ledger) {
     mu_ledger_lock(ledger);
-    backlog posted = {ledger, ledger->records_written};
+    backlog posted = {ledger, ledger->recorder.written};
     MU_LIST_EACH(node, &ledger->pending) {
         MU_CONTAINER(node, mu_op, in_ledger)->awaited = true;
     }
@@ -23,7 +23,7 @@ static backlog take_backlog(mu_ledger *ledger) {
 
 static bool is_cleared(const void *arg) {
     const backlog *posted = arg;
-    return posted->ledger->records_over >= posted->last_record;
+    return posted->ledger->recorder.over >= posted->last_record;
 }
 
 static muster_status await_backlog(muster_group *group, backlog posted, int64_t deadline) {

@@ -40,7 +40,8 @@ static void fail_meeting(muster_group *group, muster_status status) {
     mu_ledger *ledger = &group->ledger;
     char text[MU_VERDICT_CAPACITY];
     if (mu_ledger_failure(ledger)) {
-        mu_rendezvous_fail(group->rendezvous, mu_ledger_failure(ledger), ledger->verdict.text);
+        mu_rendezvous_fail(group->rendezvous, mu_ledger_failure(ledger),
+                           ledger->failure.verdict.text);
         return;
     }
     if (status == MUSTER_ERR_SYSTEM)

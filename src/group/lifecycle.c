@@ -145,8 +145,9 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
     mu_health_stop(group->health);
     if (group->gpu)
         collect(&all, mu_gpu_close(group->gpu, deadline));
-    mu_progress_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
+    mu_background_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
     mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
+    mu_log(MUSTER_LOG_DEBUG, "rank %d: group %s has closed", ledger->rank, ledger->label);
     mu_group_leave(&group);
     mu_log_flush();
     mu_pool_leave();

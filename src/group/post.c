@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "group/options.h"
 #include "op/progress.h"
 
@@ -65,7 +66,7 @@ static void post_family(muster_group *group, mu_op *root, int children) {
         mu_ledger_stamp(op);
     root->posted_ns = first ? first->posted_ns : 0;
     mu_host_settle(group->host);
-    mu_progress_nudge(ledger);
+    mu_background_note_post(ledger);
 }
 
 static muster_status post_pooled(muster_group *group, mu_op *root, int children) {
@@ -79,7 +80,7 @@ static muster_status post_pooled(muster_group *group, mu_op *root, int children)
     bool is_taken = mu_group_takes_operations(group);
     muster_status status = MUSTER_OK;
     if (is_taken && (on_device || root->has_handle))
-        status = mu_progress_start(ledger);
+        status = mu_background_prepare(ledger);
     if (is_taken && status == MUSTER_OK)
         post_family(group, root, children);
     mu_ledger_unlock(ledger);
@@ -115,6 +116,12 @@ static inline muster_status read_call(const muster_call *given, muster_call *cal
     return MUSTER_OK;
 }
 
+/* Calls could outrun stderr, and the log would then drop lines of the trace. */
+static inline void keep_pace_with_trace(const muster_group *group) {
+    if (MU_UNLIKELY(group->ledger.traces))
+        mu_log_flush();
+}
+
 muster_status mu_post(muster_group *group, const mu_arguments *arguments,
                       const muster_call *given) {
     muster_call call;
@@ -122,6 +129,7 @@ muster_status mu_post(muster_group *group, const mu_arguments *arguments,
     mu_op *pooled = NULL;
     MU_TRY(read_call(given, &call));
     MU_GROUP_GUARD(group);
+    keep_pace_with_trace(group);
     MU_TRY(mu_describe(group, arguments, &call, &op));
     if (!op.has_handle && !mu_op_on_device(&op)) {
         muster_status status = run_on_host(group, &op);
@@ -161,6 +169,7 @@ muster_status mu_post_list(muster_group *group, const mu_list_call *list,
     mu_op *root = NULL;
     MU_TRY(read_call(given, &call));
     MU_GROUP_GUARD(group);
+    keep_pace_with_trace(group);
     if (list->length > LONGEST_LIST || (list->length > 0 && !list->entries))
         return mu_error(MUSTER_ERR_INVALID, "the list is NULL, or has more than %d entries",
                         LONGEST_LIST);

@@ -216,7 +216,8 @@ static muster_status explain_failure(mu_health *health) {
                       mu_now() < health->agreement.deadline;
     if (!health->met || left_early)
         return mu_error(MUSTER_ERR_RENDEZVOUS, "its ranks never all met: %s",
-                        mu_ledger_failure(ledger) ? ledger->verdict.text : "it is still forming");
+                        mu_ledger_failure(ledger) ? ledger->failure.verdict.text
+                                                  : "it is still forming");
     if (mu_now() < health->agreement.deadline)
         return mu_error(MUSTER_ERR_PEER_LOST,
                         "rank %d (this one) was taken for lost, and the others go on without it",

@@ -22,10 +22,11 @@ enum { LONGEST_NAME_IN_PATH = 48, ROOM_BELOW_DIRECTORY = 160 };
 #define MINORITY_FOLDER TORCH_FOLDER "/minority"
 
 static void copy_records(const mu_ledger *ledger, mu_snapshot *snapshot) {
-    snapshot->count = MU_MIN(ledger->records_written, MU_RECORD_COUNT);
-    snapshot->dropped = ledger->records_written - snapshot->count;
+    snapshot->count = MU_MIN(ledger->recorder.written, MU_RECORD_COUNT);
+    snapshot->dropped = ledger->recorder.written - snapshot->count;
     for (size_t i = 0; i < snapshot->count; i++)
-        snapshot->records[i] = ledger->records[(snapshot->dropped + 1 + i) % MU_RECORD_COUNT];
+        snapshot->records[i] =
+            ledger->recorder.records[(snapshot->dropped + 1 + i) % MU_RECORD_COUNT];
 }
 
 static void complete_times(mu_record *record, int64_t now) {
@@ -41,7 +42,7 @@ static void take_snapshot(mu_ledger *ledger, const char *host, mu_snapshot *snap
     snapshot->id = ledger->id;
     snapshot->rank = ledger->rank;
     snapshot->size = ledger->size;
-    snapshot->verdict = mu_ledger_failure(ledger) ? &ledger->verdict : NULL;
+    snapshot->verdict = mu_ledger_failure(ledger) ? &ledger->failure.verdict : NULL;
     mu_ledger_unlock(ledger);
     snapshot->name = ledger->name;
     snapshot->host = host;

@@ -23,7 +23,7 @@ mu_call mu_call_of(const mu_op *op, int64_t now) {
                      .exists = true,
                      .checked = op->host.finished,
                      .blocks = !op->has_handle || mu_op_on_device(op) ||
-                               (awaited && op->ledger->drivers > 0)};
+                               (awaited && op->ledger->progress.drivers > 0)};
 }
 
 static mu_call call_of_record(const mu_record *record, int64_t now) {
@@ -50,10 +50,10 @@ static void read_pending(mu_ledger *ledger, uint64_t sequence, int64_t now, mu_p
 
 static void read_records(const mu_ledger *ledger, uint64_t sequence, int64_t now,
                          mu_position *position) {
-    uint64_t kept = MU_MIN(ledger->records_written, MU_RECORD_COUNT);
+    uint64_t kept = MU_MIN(ledger->recorder.written, MU_RECORD_COUNT);
     for (uint64_t back = 0; back < kept; back++) {
         const mu_record *record =
-            &ledger->records[(ledger->records_written - back) % MU_RECORD_COUNT];
+            &ledger->recorder.records[(ledger->recorder.written - back) % MU_RECORD_COUNT];
         if (!position->last.exists && record->state >= MU_DONE)
             position->last = call_of_record(record, now);
         if (!position->asked.exists && is_collective(&record->signature) &&

@@ -63,7 +63,7 @@ static void describe_rank(mu_inspected_rank *report, mu_health *health, int rank
 
 static bool write_reports(mu_health *health, int file) {
     const mu_ledger *ledger = health->ledger;
-    const mu_verdict *verdict = &ledger->verdict;
+    const mu_verdict *verdict = &ledger->failure.verdict;
     mu_inspected_group group = {.size = ledger->size};
     mu_text error = MU_TEXT(group.error);
     /* Ranks that are still looking for each other go by the name, so that they show as one. */

@@ -137,7 +137,7 @@ void mu_members_say_goodbye(mu_health *health) {
 }
 
 void mu_members_announce_verdict(mu_health *health) {
-    const mu_verdict *verdict = &health->ledger->verdict;
+    const mu_verdict *verdict = &health->ledger->failure.verdict;
     size_t used = offsetof(mu_verdict, text) + strlen(verdict->text);
     mu_links_announce(&health->links, &(mu_note){MU_NOTE_VERDICT, verdict, used, NULL, 0});
     /* Now, for the program may exit the moment it sees the error. */

@@ -222,7 +222,7 @@ static void conclude(mu_health *health, const mu_case *open, int64_t now) {
         write_verdict(&verdict, health, open);
     mu_ledger_lock(ledger);
     /* One warning stands for all that is queued behind the operation. */
-    health->watchdog.warned_record = ledger->records_written;
+    health->watchdog.warned_record = ledger->recorder.written;
     mu_ledger_drain(ledger);
     if (open->concern != MU_SLOW && is_pending(ledger, open->record))
         mu_ledger_fail_locked(ledger, &verdict);
@@ -269,8 +269,8 @@ int64_t mu_watchdog_look(mu_health *health) {
         return MU_NEVER;
     mu_ledger_lock(ledger);
     int64_t now = mu_now();
-    if (ledger->suspected_ns && now - ledger->suspected_ns > TIME_FOR_CAUSE)
-        mu_ledger_fail_locked(ledger, &ledger->suspicion);
+    if (ledger->failure.suspected_ns && now - ledger->failure.suspected_ns > TIME_FOR_CAUSE)
+        mu_ledger_fail_locked(ledger, &ledger->failure.suspicion);
     if (!mu_list_empty(&ledger->pending))
         check_leavers(health);
     mu_case open = choose_case(health, now);

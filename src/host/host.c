@@ -163,9 +163,9 @@ void mu_host_begin(mu_host *host) {
     const mu_segment *segment = &host->segment;
     for (int index = 0; index < segment->count; index++)
         mu_match_set_wire(host->match, segment->ranks[index], host->channels);
-    if (ledger->own_failed)
+    if (ledger->failure.own_flag)
         *mu_segment_failed_flag(segment) = 1;
-    ledger->machine_failed = mu_segment_failed_flag(segment);
+    ledger->failure.machine_flag = mu_segment_failed_flag(segment);
     ledger->bell = &mu_segment_head(segment, segment->index)->bell;
     mu_bell_ring(&ledger->own_bell);
     host->running = true;
@@ -190,6 +190,7 @@ muster_status mu_host_close(mu_host *host, int64_t deadline) {
 void mu_host_destroy(mu_host *host) {
     if (!host)
         return;
+    mu_sentinel_stop(&host->sentinel); /* if the forming outlasted the close */
     mu_remote_destroy(host->remote);
     mu_collectives_destroy(host->collectives);
     free(host->channels);

@@ -1,7 +1,7 @@
 #include "op/callback.h"
 
-#include "base/clock.h"
 #include "base/error.h"
+#include "op/ledger.h"
 
 static void run(mu_op *op, void (*done)(muster_status, void *), void *arg) {
     if (mu_op_get_state(op) == MU_FAILED)
@@ -9,19 +9,11 @@ static void run(mu_op *op, void (*done)(muster_status, void *), void *arg) {
     done(mu_op_get_state(op) == MU_DONE ? MUSTER_OK : mu_ledger_report(op->ledger, op), arg);
 }
 
-static void *run_callbacks(void *arg) {
+static void run_queued(void *arg) {
     mu_ledger *ledger = arg;
     mu_ledger_lock(ledger);
-    while (!mu_list_empty(&ledger->callbacks) || !ledger->stopping) {
-        if (mu_list_empty(&ledger->callbacks)) {
-            uint32_t ticket = mu_bell_arm(&ledger->notifier.bell);
-            mu_ledger_unlock(ledger);
-            if (!ledger->stopping)
-                mu_bell_sleep(&ledger->notifier.bell, ticket, MU_NEVER);
-            mu_ledger_lock(ledger);
-            continue;
-        }
-        mu_op *op = MU_CONTAINER(ledger->callbacks.next, mu_op, in_ledger);
+    while (!mu_list_empty(&ledger->callbacks.queue)) {
+        mu_op *op = MU_CONTAINER(ledger->callbacks.queue.next, mu_op, in_ledger);
         mu_list_remove(&op->in_ledger);
         mu_ledger_unlock(ledger);
         run(op, op->callback, op->callback_arg);
@@ -29,16 +21,18 @@ static void *run_callbacks(void *arg) {
         mu_ledger_drop_op(op);
     }
     mu_ledger_unlock(ledger);
-    mu_ledger_release(ledger);
-    return NULL;
+}
+
+void mu_callback_init(mu_ledger *ledger) {
+    mu_list_init(&ledger->callbacks.queue);
+    ledger->callbacks.job = mu_ledger_job(ledger, MU_THREAD_CALLBACK, run_queued, ledger);
 }
 
 static muster_status attach(mu_op *op, void (*done)(muster_status, void *), void *arg) {
-    mu_ledger *ledger = op->ledger;
-    if (!ledger->notifier.thread.started) {
-        MU_TRY(mu_thread_start(&ledger->notifier.thread, "muster-callback", run_callbacks, ledger));
-        mu_ledger_retain(ledger);
-    }
+    mu_callbacks *callbacks = &op->ledger->callbacks;
+    if (!callbacks->has_thread)
+        MU_TRY(mu_pool_prepare(MU_THREAD_CALLBACK));
+    callbacks->has_thread = true;
     op->callback = done;
     op->callback_arg = arg;
     return MUSTER_OK;
@@ -61,16 +55,14 @@ muster_status mu_callback_set(mu_op *op, void (*done)(muster_status, void *), vo
 }
 
 void mu_callback_queue(mu_op *op) {
+    mu_callbacks *callbacks = &op->ledger->callbacks;
+    bool is_first = mu_list_empty(&callbacks->queue);
     mu_ledger_hold_op(op);
-    mu_list_append(&op->ledger->callbacks, &op->in_ledger);
-    mu_bell_ring_fenced(&op->ledger->notifier.bell);
+    mu_list_append(&callbacks->queue, &op->in_ledger);
+    if (is_first)
+        mu_job_schedule(&callbacks->job);
 }
 
 void mu_callback_stop(mu_ledger *ledger, int64_t deadline) {
-    mu_thread *thread = &ledger->notifier.thread;
-    mu_bell_ring(&ledger->notifier.bell);
-    if (thread->started && pthread_equal(thread->id, pthread_self()))
-        mu_thread_detach(thread);
-    else
-        mu_thread_join_until(thread, deadline);
+    mu_job_wait(&ledger->callbacks.job, deadline);
 }

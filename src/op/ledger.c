@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "op/callback.h"
+#include "op/trace.h"
 
 #include <stdlib.h>
 
@@ -16,21 +16,22 @@ muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledge
     mu_text_add_quoted(&label, ledger->name);
     mu_list_init(&ledger->pending);
     mu_list_init(&ledger->spare);
-    mu_list_init(&ledger->callbacks);
+    mu_callback_init(ledger);
+    ledger->traces = ledger->settings.log == MUSTER_LOG_DEBUG;
     ledger->bell = &ledger->own_bell;
-    ledger->machine_failed = &ledger->own_failed;
+    ledger->failure.machine_flag = &ledger->failure.own_flag;
     ledger->lock.level = MU_LOCK_LEDGER;
     ledger->references = (mu_refcount){1, destroy_ledger};
     ledger->destroy = destroy;
-    ledger->records = calloc(MU_RECORD_COUNT, sizeof *ledger->records);
-    return ledger->records ? MUSTER_OK : mu_out_of_memory();
+    ledger->recorder.records = calloc(MU_RECORD_COUNT, sizeof *ledger->recorder.records);
+    return ledger->recorder.records ? MUSTER_OK : mu_out_of_memory();
 }
 
 void mu_ledger_free(mu_ledger *ledger) {
     MU_LIST_EACH(node, &ledger->spare) {
         free(MU_CONTAINER(node, mu_op, in_ledger));
     }
-    free(ledger->records);
+    free(ledger->recorder.records);
 }
 
 void mu_ledger_wake(mu_ledger *ledger) {
@@ -82,19 +83,23 @@ void mu_ledger_release_op(mu_op *op) {
 
 /* NULL for a parent, which has none, and once the ring has moved on. */
 static mu_record *record_of(const mu_op *op) {
-    mu_record *record = &op->ledger->records[op->record % MU_RECORD_COUNT];
-    return op->record != 0 && record->id == op->record ? record : NULL;
+    return mu_recorder_find(&op->ledger->recorder, op->record);
 }
 
 static bool is_parent(const mu_op *op) {
     return op->signature.kind == MU_BATCH || op->signature.kind == MU_COALESCE;
 }
 
+static inline void trace(const mu_op *op, mu_op_state state) {
+    if (MU_UNLIKELY(op->ledger->traces))
+        mu_trace(op, state);
+}
+
 static void count_pending(const mu_op *op, int change) {
     if (mu_op_on_device(op))
-        op->ledger->device_pending += change;
+        op->ledger->progress.device_pending += change;
     if (mu_op_on_device(op) || op->has_handle)
-        op->ledger->unattended += change;
+        op->ledger->progress.unattended += change;
 }
 
 void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts) {
@@ -106,11 +111,10 @@ void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts) {
         op->sequence = ++ledger->transfers_posted;
     else if (mu_kinds[op->signature.kind].collective)
         op->sequence = ++ledger->collectives_posted;
-    op->record = ++ledger->records_written;
-    ledger->records[op->record % MU_RECORD_COUNT] = (mu_record){
-        .signature = op->signature, .sequence = op->sequence, .peer = op->peer, .id = op->record};
+    op->record = mu_recorder_add(&ledger->recorder, &op->signature, op->sequence, op->peer);
     mu_list_append(&ledger->pending, &op->in_ledger);
     count_pending(op, 1);
+    trace(op, MU_POSTED);
 }
 
 void mu_ledger_stamp(mu_op *op) {
@@ -132,6 +136,7 @@ void mu_ledger_mark_submitted(mu_op *op) {
         return;
     if (record)
         record->state = MU_SUBMITTED;
+    trace(op, MU_SUBMITTED);
     set_state(op, MU_SUBMITTED);
     mu_bell_ring_fenced(op->ledger->bell);
 }
@@ -167,18 +172,20 @@ static mu_op *oldest_pending(const mu_ledger *ledger) {
 static void end(mu_op *op, mu_op_state state) {
     mu_ledger *ledger = op->ledger;
     mu_op *parent = op->parent;
+    mu_lock_assert_held(&ledger->lock);
     if (!is_parent(op)) {
         mu_list_remove(&op->in_ledger);
         count_pending(op, -1);
         record_end(op, state);
+        trace(op, state);
     }
     publish_end(op, state);
     /* Children fail all at once, so the last one's state is the parent's. */
     if (parent && --parent->parts == 0)
         publish_end(parent, state);
     const mu_op *oldest = oldest_pending(ledger);
-    atomic_store_explicit(&ledger->records_over,
-                          oldest ? oldest->record - 1 : ledger->records_written,
+    atomic_store_explicit(&ledger->recorder.over,
+                          oldest ? oldest->record - 1 : ledger->recorder.written,
                           memory_order_release);
     mu_bell_ring_fenced(ledger->bell);
 }
@@ -190,6 +197,7 @@ void mu_ledger_finish_part(mu_op *op) {
 
 void mu_ledger_drain(mu_ledger *ledger) {
     enum { MOST_PASSES = 256 };
+    mu_lock_assert_held(&ledger->lock);
     for (int pass = 0; pass < MOST_PASSES && ledger->host.poll; pass++) {
         if (!ledger->host.poll(ledger->host.self))
             return;
@@ -197,7 +205,7 @@ void mu_ledger_drain(mu_ledger *ledger) {
 }
 
 static void note_unfinished(mu_ledger *ledger) {
-    mu_text text = MU_TEXT(ledger->unfinished);
+    mu_text text = MU_TEXT(ledger->failure.unfinished);
     const mu_op *oldest = oldest_pending(ledger);
     int others = -1;
     MU_LIST_EACH(node, &ledger->pending) {
@@ -211,12 +219,14 @@ static void note_unfinished(mu_ledger *ledger) {
 
 void mu_ledger_fail_locked(mu_ledger *ledger, const mu_verdict *verdict) {
     const mu_engine *engines[] = {&ledger->health, &ledger->host, &ledger->device, &ledger->group};
+    mu_lock_assert_held(&ledger->lock);
     if (mu_ledger_failure(ledger))
         return;
-    ledger->verdict = *verdict;
+    ledger->failure.verdict = *verdict;
     note_unfinished(ledger);
-    *ledger->machine_failed = 1;
-    atomic_store_explicit(&ledger->failure, (muster_status)verdict->status, memory_order_release);
+    *ledger->failure.machine_flag = 1;
+    atomic_store_explicit(&ledger->failure.status, (muster_status)verdict->status,
+                          memory_order_release);
     for (size_t i = 0; i < MU_LENGTH(engines); i++) {
         if (engines[i]->fail)
             engines[i]->fail(engines[i]->self);

@@ -2,7 +2,8 @@
  * the group. Only this file changes an operation's state, so nothing can be done after a failure:
  * failing the group fails all that is pending, in the same hold of the lock.
  *
- * The lock also guards the backends' queues. It is never held across a call that can block. */
+ * The lock also guards the backends' queues. It is never held across a call that can block; see
+ * base/lock.h for the order of locks. The ledger's other parts each have a header of their own. */
 #ifndef MU_OP_LEDGER_H
 #define MU_OP_LEDGER_H
 
@@ -11,20 +12,14 @@
 #include "base/pool.h"
 #include "base/settings.h"
 #include "base/thread.h"
-#include "op/op.h"
+#include "op/background.h"
+#include "op/callback.h"
+#include "op/progress.h"
 #include "op/record.h"
+#include "op/verdict.h"
 
 #define MU_NAME_CAPACITY 128
 #define MU_LABEL_CAPACITY 192
-#define MU_SUBJECT_CAPACITY 96
-#define MU_VERDICT_CAPACITY 1400
-
-/* Why a group broke. Every rank gets a copy. */
-typedef struct mu_verdict {
-    int32_t status;
-    char subject[MU_SUBJECT_CAPACITY]; /* the call that went wrong; may be empty */
-    char text[MU_VERDICT_CAPACITY];
-} mu_verdict;
 
 /* What a higher layer plugs in. Any function may be NULL. */
 typedef struct mu_engine {
@@ -41,37 +36,29 @@ typedef struct mu_engine {
     void (*matched)(void *self, mu_op *transfer);
 } mu_engine;
 
-/* A thread that starts when it is first needed. */
-typedef struct mu_helper {
-    mu_thread thread;
-    mu_bell bell;
-} mu_helper;
-
 /* Whose the other ranks are; gpu/torch_layout.c tells PyTorch's two kinds apart. */
 typedef enum mu_peers { MU_MUSTER_PEERS, MU_LAZY_TORCH_PEERS, MU_EAGER_TORCH_PEERS } mu_peers;
 
 struct mu_ledger {
     mu_lock lock;
-    _Atomic muster_status failure; /* once set, `verdict` is fixed and needs no lock */
-    _Atomic int drivers;           /* callers inside mu_progress_until */
-    _Atomic int device_pending;    /* pending operations on the device */
-    _Atomic int unattended;        /* pending operations that no blocked caller drives */
-    _Atomic(mu_bell *) bell;       /* rung on any news; moves to shared memory for peers to ring */
-    _Atomic bool caller_drove;     /* since the background thread last rested */
-    _Atomic int64_t spin_ns;
+    _Atomic(mu_bell *) bell; /* rung on any news; moves to shared memory for peers to ring */
+    mu_progress progress;
+
+    /* Fixed when the group is created. */
     int rank;
     int size;
     mu_peers peers;
+    bool traces; /* MUSTER_LOG=debug */
     int64_t timeout_ns;
-    _Atomic int64_t no_yield_until_ns;
+
+    /* Under the lock. */
     mu_rough_clock clock;
     mu_list pending; /* in posting order; without parents */
     mu_list spare;
     uint64_t collectives_posted;
     uint64_t transfers_posted;
-    uint64_t records_written;
-    _Atomic uint64_t records_over; /* all up to this one are done or failed */
-    mu_record *records;
+    mu_recorder recorder;
+
     mu_engine host;
     mu_engine device;
     mu_engine health;
@@ -79,24 +66,17 @@ struct mu_ledger {
 
     _Atomic bool set_up; /* on this rank; before that no other can have formed */
     _Atomic bool formed;
-    _Atomic bool stopping;
-    _Atomic(_Atomic uint32_t *) machine_failed; /* moves to shared memory too */
     mu_bell own_bell;
-    _Atomic uint32_t own_failed;
-    mu_helper progress;
-    mu_helper notifier;
-    mu_list callbacks;
-
     mu_refcount references;
     void (*destroy)(mu_ledger *ledger);
+    mu_background background;
+    mu_callbacks callbacks;
+    mu_failure_state failure;
+
     uint64_t id; /* the same on all ranks, from when they have met */
     char name[MU_NAME_CAPACITY];
     char label[MU_LABEL_CAPACITY]; /* the name, quoted for messages */
     mu_settings settings;
-    int64_t suspected_ns; /* 0: no suspicion */
-    mu_verdict suspicion;
-    mu_verdict verdict;
-    char unfinished[MU_SUBJECT_CAPACITY + 32]; /* what was pending here when the group broke */
 };
 
 /* `ledger` starts as zero with its rank, size, timeout, name and settings filled in, and has one
@@ -135,13 +115,13 @@ static inline size_t mu_op_out_bytes(const mu_op *op) {
 }
 
 static inline muster_status mu_ledger_failure(const mu_ledger *ledger) {
-    return atomic_load_explicit(&ledger->failure, memory_order_acquire);
+    return atomic_load_explicit(&ledger->failure.status, memory_order_acquire);
 }
 
 /* True once any rank on this machine has failed, which may be before its verdict gets here. An
  * aborted kernel can feed its peers garbage, so device work must not finish while this holds. */
 static inline bool mu_ledger_in_doubt(const mu_ledger *ledger) {
-    return *ledger->machine_failed != 0;
+    return *ledger->failure.machine_flag != 0;
 }
 
 /* Whether a thread sleeps on the group's bell, or is about to. */
@@ -150,10 +130,6 @@ static inline bool mu_ledger_has_sleeper(const mu_ledger *ledger) {
     return bell->word & 1;
 }
 
-/* Makes the verdict this thread's last error, and returns its status. `op` may be NULL. */
-muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op);
-/* The same for the whole group, with what was pending here when it broke. */
-muster_status mu_ledger_report_unfinished(const mu_ledger *ledger);
 /* Wakes whoever waits in mu_progress_until, to look again. */
 void mu_ledger_wake(mu_ledger *ledger);
 
@@ -174,18 +150,6 @@ static inline void mu_ledger_release(mu_ledger *ledger) {
     mu_refcount_release(&ledger->references);
 }
 
-/* Before the program hears that the group has failed, in any way: waits until its buffers are its
- * own again. Failed operations end at once, but a transport may take a moment to stop. */
-void mu_ledger_await_buffers(mu_ledger *ledger);
-/* Breaks the group on every rank, unless it is broken already. Returns mu_ledger_report. */
-muster_status mu_ledger_fail(mu_ledger *ledger, muster_status status, const char *format, ...)
-    MU_PRINTF(3, 4);
-/* The same for this thread's last error, blamed on this rank. */
-muster_status mu_ledger_fail_here(mu_ledger *ledger, muster_status status);
-/* For a symptom, such as NCCL's report of a closed connection: nothing finishes on this rank's
- * devices any more, and the group fails shortly, with the cause if that has surfaced by then. */
-void mu_ledger_suspect(mu_ledger *ledger, muster_status status, const char *format, ...)
-    MU_PRINTF(3, 4);
 /* Drops the reference of a handle or of a blocked caller, and with it theirs to the ledger. */
 void mu_ledger_release_op(mu_op *op);
 

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "op/ledger.h"
 
 #include <sched.h>
 
@@ -15,9 +16,8 @@ enum { POLLS_PER_BURST = 32 };
 #define HOGGED_CORE (500 * MU_US)
 #define NO_YIELD_SPAN (20 * MU_MS)
 #define LONGEST_DEVICE_NAP MU_MS
-/* While work comes and goes, the background thread naps, so that posting need not wake it. */
+/* How long the background thread keeps out of the way of callers that come and go. */
 #define NAP (200 * MU_US)
-enum { NAPS_BEFORE_PARKING = 100 };
 
 typedef struct goal {
     bool (*reached)(const void *arg);
@@ -25,7 +25,7 @@ typedef struct goal {
 } goal;
 
 static int64_t spin_ns(const mu_ledger *ledger) {
-    return atomic_load_explicit(&ledger->spin_ns, memory_order_relaxed);
+    return atomic_load_explicit(&ledger->progress.spin_ns, memory_order_relaxed);
 }
 
 static bool poll_host(mu_ledger *ledger) {
@@ -33,14 +33,14 @@ static bool poll_host(mu_ledger *ledger) {
 }
 
 static bool poll_device(mu_ledger *ledger) {
-    return ledger->device_pending > 0 && ledger->device.poll &&
+    return ledger->progress.device_pending > 0 && ledger->device.poll &&
            ledger->device.poll(ledger->device.self);
 }
 
 /* Keeps the lock across polls, which saves two atomic instructions each, until somebody else asks
  * for it. */
 static inline bool poll_burst(mu_ledger *ledger, goal wanted) {
-    int polls = spin_ns(ledger) > 0 && ledger->device_pending == 0 ? POLLS_PER_BURST : 1;
+    int polls = spin_ns(ledger) > 0 && ledger->progress.device_pending == 0 ? POLLS_PER_BURST : 1;
     bool moved = false;
     for (;;) {
         bool moved_now = poll_host(ledger);
@@ -70,13 +70,13 @@ static void yield_and_learn(mu_ledger *ledger, int64_t start) {
     sched_yield();
     int64_t took = mu_now() - start;
     int64_t spin = took > SHARED_CORE ? 0 : MU_MIN(2 * spin_ns(ledger) + MU_US / 4, LONGEST_SPIN);
-    atomic_store_explicit(&ledger->spin_ns, spin, memory_order_relaxed);
+    atomic_store_explicit(&ledger->progress.spin_ns, spin, memory_order_relaxed);
     if (took > HOGGED_CORE)
-        ledger->no_yield_until_ns = start + took + NO_YIELD_SPAN;
+        ledger->progress.no_yield_until_ns = start + took + NO_YIELD_SPAN;
 }
 
-static bool has_host_work_unattended(const mu_ledger *ledger) {
-    return ledger->unattended > ledger->device_pending;
+bool mu_progress_has_unattended_host_work(const mu_ledger *ledger) {
+    return ledger->progress.unattended > ledger->progress.device_pending;
 }
 
 static void sleep_on_bell(mu_ledger *ledger, goal wanted, int64_t until) {
@@ -92,19 +92,19 @@ static void sleep_on_bell(mu_ledger *ledger, goal wanted, int64_t until) {
 /* No bell rings for a kernel, so device work is looked at after a nap. If there is nothing else,
  * the bell stays unarmed: a peer would pay a system call for it while submitting. */
 static void rest(mu_ledger *ledger, goal wanted, int64_t idle_ns, int64_t now, int64_t deadline) {
-    if (ledger->device_pending == 0) {
+    if (ledger->progress.device_pending == 0) {
         sleep_on_bell(ledger, wanted, deadline);
         return;
     }
     int64_t until = MU_MIN(deadline, now + MU_MIN(idle_ns / 8, LONGEST_DEVICE_NAP));
-    if (has_host_work_unattended(ledger))
+    if (mu_progress_has_unattended_host_work(ledger))
         sleep_on_bell(ledger, wanted, until);
     else
         mu_sleep_until(until);
 }
 
 static void note_caller(mu_ledger *ledger) {
-    atomic_store_explicit(&ledger->caller_drove, true, memory_order_relaxed);
+    atomic_store_explicit(&ledger->progress.caller_drove, true, memory_order_relaxed);
 }
 
 static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_caller) {
@@ -119,12 +119,12 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_call
         if (moved || !idle_since)
             idle_since = now;
         int64_t idle_ns = now - idle_since;
-        bool yields = is_caller && now >= ledger->no_yield_until_ns;
+        bool yields = is_caller && now >= ledger->progress.no_yield_until_ns;
         if (moved || idle_ns < (yields ? spin_ns(ledger) : SPIN_WITHOUT_YIELD))
             continue;
         if (yields && idle_ns < SLEEP_AFTER)
             yield_and_learn(ledger, now);
-        else if (!is_caller && atomic_exchange(&ledger->caller_drove, false))
+        else if (!is_caller && atomic_exchange(&ledger->progress.caller_drove, false))
             mu_sleep_until(now + NAP); /* on the bell, each of the callers' rings would wake it */
         else
             rest(ledger, wanted, idle_ns, now, deadline);
@@ -134,16 +134,16 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_call
 /* The caller has counted itself among the drivers. Close waits for that count, so it goes last. */
 static void stop_driving(mu_ledger *ledger) {
     note_caller(ledger);
-    if (ledger->unattended > 0)
-        mu_bell_ring(&ledger->progress.bell);
-    ledger->drivers--;
+    if (ledger->progress.unattended > 0)
+        mu_background_wake();
+    ledger->progress.drivers--;
 }
 
 bool mu_progress_until(mu_ledger *ledger, bool (*reached)(const void *arg), const void *arg,
                        int64_t deadline) {
     if (reached(arg))
         return true;
-    ledger->drivers++;
+    ledger->progress.drivers++;
     bool in_time = drive(ledger, (goal){reached, arg}, deadline, true);
     stop_driving(ledger);
     return in_time;
@@ -180,7 +180,7 @@ muster_status mu_progress_finish_call(mu_op *op) {
         mu_ledger_unlock(ledger);
         return MUSTER_OK;
     }
-    ledger->drivers++;
+    ledger->progress.drivers++;
     mu_ledger_unlock(ledger);
     drive(ledger, wanted, MU_NEVER, true);
     muster_status status = outcome(op);
@@ -192,72 +192,14 @@ muster_status mu_progress_finish_call(mu_op *op) {
     return status;
 }
 
-static bool is_not_needed(const void *arg) {
-    const mu_ledger *ledger = arg;
-    return !has_host_work_unattended(ledger) || ledger->drivers > 0 || ledger->stopping;
+void mu_progress_stand_in(mu_ledger *ledger, bool (*is_relieved)(const void *ledger)) {
+    drive(ledger, (goal){is_relieved, ledger}, MU_NEVER, false);
 }
 
-/* With a caller driving, it parks only for a while: that caller rings just before it stops being
- * counted, so the ring can come too early. */
-static void park(mu_ledger *ledger) {
-    uint32_t ticket = mu_bell_arm(&ledger->progress.bell);
-    if (ledger->stopping || (ledger->unattended > 0 && ledger->drivers == 0))
-        return;
-    mu_bell_sleep(&ledger->progress.bell, ticket,
-                  ledger->unattended > 0 ? mu_now() + 50 * MU_MS : MU_NEVER);
-}
-
-static void attend_device(mu_ledger *ledger) {
+void mu_progress_check_device(mu_ledger *ledger) {
     mu_ledger_lock(ledger);
     mu_ledger_drain(ledger);
     mu_ledger_unlock(ledger);
     poll_device(ledger);
     mu_sleep_until(mu_now() + LONGEST_DEVICE_NAP);
-}
-
-static void *run_in_background(void *arg) {
-    mu_ledger *ledger = arg;
-    for (int naps = 0; !ledger->stopping;) {
-        if (!is_not_needed(ledger)) {
-            drive(ledger, (goal){is_not_needed, ledger}, MU_NEVER, false);
-            naps = 0;
-        } else if (ledger->device_pending > 0 && ledger->drivers == 0) {
-            attend_device(ledger);
-            naps = 0;
-        } else if (naps++ < NAPS_BEFORE_PARKING) {
-            mu_sleep_until(mu_now() + NAP);
-        } else {
-            int64_t parked = mu_now();
-            park(ledger);
-            if (mu_now() - parked < NAP * NAPS_BEFORE_PARKING)
-                naps = 0;
-        }
-    }
-    mu_ledger_release(ledger);
-    return NULL;
-}
-
-muster_status mu_progress_start(mu_ledger *ledger) {
-    if (MU_LIKELY(ledger->progress.thread.started))
-        return MUSTER_OK;
-    MU_TRY(mu_thread_start(&ledger->progress.thread, "muster-progress", run_in_background, ledger));
-    mu_ledger_retain(ledger);
-    return MUSTER_OK;
-}
-
-void mu_progress_nudge(mu_ledger *ledger) {
-    /* `unattended` rose by a read-modify-write, which is the fence. */
-    if (ledger->unattended > 0)
-        mu_bell_ring_fenced(&ledger->progress.bell);
-    /* It may be asleep on the group's bell, in the belief that nothing can move. */
-    mu_bell_ring_fenced(ledger->bell);
-}
-
-void mu_progress_stop(mu_ledger *ledger, int64_t deadline) {
-    ledger->stopping = true;
-    mu_bell_ring(&ledger->progress.bell);
-    mu_ledger_wake(ledger);
-    mu_thread_join_until(&ledger->progress.thread, deadline);
-    while (ledger->drivers > 0 && mu_now() < deadline)
-        mu_sleep_until(mu_now() + NAP);
 }

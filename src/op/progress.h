@@ -1,8 +1,17 @@
-/* Who drives the backends: a caller that waits, or else a background thread. */
+/* Driving the backends. Whoever waits does it; background.h is for when nobody waits. */
 #ifndef MU_OP_PROGRESS_H
 #define MU_OP_PROGRESS_H
 
-#include "op/ledger.h"
+#include "op/op.h"
+
+typedef struct mu_progress {
+    _Atomic int drivers;        /* callers inside mu_progress_until */
+    _Atomic int device_pending; /* pending operations on the device */
+    _Atomic int unattended;     /* pending operations that no blocked caller drives */
+    _Atomic bool caller_drove;  /* since the background thread last rested */
+    _Atomic int64_t spin_ns;
+    _Atomic int64_t no_yield_until_ns;
+} mu_progress;
 
 /* Drives the group until `reached` holds, which is asked without the lock. False at the deadline.
  * Spins briefly, then sleeps until the ledger's bell rings. The caller does not hold the lock. */
@@ -13,11 +22,11 @@ muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline);
 /* For a blocking call, whose caller still holds the lock that it posted under; drops it. */
 muster_status mu_progress_finish_call(mu_op *op);
 
-/* With the lock, before posting work that its caller will not wait for. */
-muster_status mu_progress_start(mu_ledger *ledger);
-/* With the lock, after posting such work. */
-void mu_progress_nudge(mu_ledger *ledger);
-/* Once nothing is pending: ends the background thread, and lets blocked callers leave. */
-void mu_progress_stop(mu_ledger *ledger, int64_t deadline);
+/* For the background thread. */
+bool mu_progress_has_unattended_host_work(const mu_ledger *ledger);
+/* Drives the group until `is_relieved(ledger)`, without counting as a driver. */
+void mu_progress_stand_in(mu_ledger *ledger, bool (*is_relieved)(const void *ledger));
+/* Polls both backends, and pauses before the next time. */
+void mu_progress_check_device(mu_ledger *ledger);
 
 #endif

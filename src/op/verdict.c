@@ -1,4 +1,5 @@
-/* The ledger's ways to word a failure. */
+#include "op/verdict.h"
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "op/ledger.h"
@@ -33,13 +34,13 @@ muster_status mu_ledger_fail_here(mu_ledger *ledger, muster_status status) {
 
 void mu_ledger_suspect(mu_ledger *ledger, muster_status status, const char *format, ...) {
     mu_ledger_lock(ledger);
-    if (!ledger->suspected_ns) {
+    if (!ledger->failure.suspected_ns) {
         va_list arguments;
         va_start(arguments, format);
-        write_verdict(&ledger->suspicion, status, format, arguments);
+        write_verdict(&ledger->failure.suspicion, status, format, arguments);
         va_end(arguments);
-        ledger->suspected_ns = mu_now();
-        *ledger->machine_failed = 1;
+        ledger->failure.suspected_ns = mu_now();
+        *ledger->failure.machine_flag = 1;
     }
     mu_ledger_unlock(ledger);
 }
@@ -51,7 +52,7 @@ void mu_ledger_await_buffers(mu_ledger *ledger) {
 
 muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op) {
     muster_status status = mu_ledger_failure(ledger); /* first, as it publishes the verdict */
-    const mu_verdict *verdict = &ledger->verdict;
+    const mu_verdict *verdict = &ledger->failure.verdict;
     char call[MU_SUBJECT_CAPACITY];
     mu_text text = MU_TEXT(call);
     if (op)
@@ -64,7 +65,8 @@ muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op) {
 
 muster_status mu_ledger_report_unfinished(const mu_ledger *ledger) {
     muster_status status = mu_ledger_report(ledger, NULL);
-    if (ledger->unfinished[0])
-        mu_error_set("%s (left unfinished here: %s)", muster_last_error(), ledger->unfinished);
+    if (ledger->failure.unfinished[0])
+        mu_error_set("%s (left unfinished here: %s)", muster_last_error(),
+                     ledger->failure.unfinished);
     return status;
 }

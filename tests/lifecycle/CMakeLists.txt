@@ -1,1 +1,2 @@
-muster_add_tests()
+muster_add_tests(test_network)
+target_link_options(lifecycle_threads_test PRIVATE LINKER:--wrap=mu_health_report_death)

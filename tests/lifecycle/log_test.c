@@ -1,5 +1,6 @@
 /* The log reaches stderr, and nothing waits for a stderr that nobody reads. */
 #include "base/log.h"
+#include "base/text.h"
 #include "support/job.h"
 
 #include <fcntl.h>
@@ -101,4 +102,38 @@ static void fail_and_die(void) {
 TEST(lines_come_out_when_the_program_ends_at_once) {
     check_last_words(log_and_exit, 0);
     check_last_words(fail_and_die, SIGKILL);
+}
+
+static char trace[4096];
+
+static void keep_line(muster_log_level level, const char *line, void *text) {
+    if (level == MUSTER_LOG_DEBUG)
+        mu_text_add(text, "%s\n", line);
+}
+
+static void make_some_calls(const char *level) {
+    mu_text text = MU_TEXT(trace);
+    float data[3] = {0};
+    setenv("MUSTER_LOG", level, 1);
+    muster_set_log(keep_line, &text);
+    muster_group *group = job_open(MUSTER_OPTIONS(.name = "a\nb"));
+    muster_work *work = NULL;
+    CHECK_OK(muster_reduce(group, data, data, 3, MUSTER_F32, MUSTER_MAX, 0, NULL));
+    CHECK_OK(muster_recv(group, data, 2, MUSTER_F32, 0, MUSTER_CALL(.tag = 7, .work = &work)));
+    CHECK_OK(muster_group_abort(group, NULL));
+    muster_work_release(work);
+    muster_group_close(group);
+    muster_set_log(NULL, NULL);
+}
+
+TEST(the_debug_level_traces_each_call) {
+    make_some_calls("info");
+    CHECK_EQ(strlen(trace), 0);
+    make_some_calls("debug");
+    CHECK_TEXT(trace, "rank 0: open on group \"a\\nb\": done after ",
+               "reduce #1 on group \"a\\nb\": posted, 3 x f32, max, root 0, host buffers\n",
+               "reduce #1 on group \"a\\nb\": done after ",
+               "recv #1 from rank 0 (tag 7) on group \"a\\nb\": posted, 2 x f32, host buffers\n",
+               "recv #1 from rank 0 (tag 7) on group \"a\\nb\": failed after ",
+               "group \"a\\nb\" has closed\n");
 }

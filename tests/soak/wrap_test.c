@@ -23,8 +23,8 @@ static uint32_t late_bell(void) {
 
 muster_status __wrap_mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *)) {
     ledger->collectives_posted = ledger->transfers_posted = late_count;
-    ledger->records_over = ledger->records_written = late_count;
-    ledger->own_bell.word = ledger->progress.bell.word = late_bell();
+    ledger->recorder.over = ledger->recorder.written = late_count;
+    ledger->own_bell.word = late_bell();
     return __real_mu_ledger_init(ledger, destroy);
 }
 

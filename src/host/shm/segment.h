@@ -9,6 +9,8 @@
 #include "health/health.h"
 #include "host/wire.h"
 
+#include <linux/futex.h>
+
 /* Processors fetch cache lines in pairs, so words with different writers keep this far apart. */
 #define MU_APART (2 * MU_CACHE_LINE)
 #define MU_MOST_LOCAL_RANKS 1024
@@ -39,6 +41,7 @@ typedef struct mu_channel {
 typedef struct mu_area_head {
     _Alignas(MU_APART) mu_bell bell;
     _Alignas(MU_APART) _Atomic uint32_t life; /* see sentinel.h */
+    struct robust_list robust_link; /* for the kernel, which finds `life` at a fixed distance */
     _Alignas(MU_APART) mu_round_cell rounds[MU_ROUND_CELLS];
 } mu_area_head;
 
