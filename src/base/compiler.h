@@ -8,6 +8,8 @@
 #define MU_PRINTF(format_index, first_argument) \
     __attribute__((format(printf, format_index, first_argument)))
 #define MU_COLD __attribute__((cold, noinline))
+#define MU_ALWAYS_INLINE inline __attribute__((always_inline))
+#define MU_NEVER_INLINE __attribute__((noinline))
 #define MU_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define MU_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define MU_LENGTH(array) (sizeof(array) / sizeof((array)[0]))

@@ -118,7 +118,8 @@ static bool goes_eagerly(const peer_state *peer, const mu_message *message) {
 }
 
 /* `queued` says whether the message must leave the outbox if it goes. */
-static bool try_send(mu_match *match, peer_state *peer, mu_message *message, bool queued) {
+static MU_ALWAYS_INLINE bool try_send(mu_match *match, peer_state *peer, mu_message *message,
+                                      bool queued) {
     if (!peer->wire)
         return false;
     bool eager = goes_eagerly(peer, message);
@@ -199,7 +200,7 @@ static MU_COLD void report_step_mismatch(mu_match *match, const mu_message *mess
     mu_fail_pair_mismatch(op, message->peer, &sent, &expected);
 }
 
-static bool agrees(mu_match *match, const mu_message *message, const mu_frame *frame) {
+static inline bool agrees(mu_match *match, const mu_message *message, const mu_frame *frame) {
     const mu_signature *sent = &frame->signature;
     const mu_signature *expected = &message->op->signature;
     bool same_size = frame->size == message->bytes;
@@ -216,8 +217,8 @@ static bool agrees(mu_match *match, const mu_message *message, const mu_frame *f
     return false;
 }
 
-static void pair_up(mu_match *match, mu_message *message, int rank, const mu_frame *frame,
-                    const void *payload, uint64_t ticket) {
+static MU_ALWAYS_INLINE void pair_up(mu_match *match, mu_message *message, int rank,
+                                     const mu_frame *frame, const void *payload, uint64_t ticket) {
     peer_state *peer = &match->peers[rank];
     if (message->peer == MUSTER_ANY_RANK)
         message->peer = message->op->peer = rank;
@@ -323,7 +324,8 @@ static bool retry(mu_match *match, peer_state *peer, mu_list *queue,
     return moved;
 }
 
-bool mu_match_poll(mu_match *match) {
+/* Out of line, so that a poll with nothing stalled saves no registers. */
+static MU_NEVER_INLINE bool retry_stalled(mu_match *match) {
     bool moved = false;
     MU_LIST_EACH(node, &match->stalled) {
         peer_state *peer = MU_CONTAINER(node, peer_state, in_stalled);
@@ -335,4 +337,8 @@ bool mu_match_poll(mu_match *match) {
         }
     }
     return moved;
+}
+
+bool mu_match_poll(mu_match *match) {
+    return !mu_list_empty(&match->stalled) && retry_stalled(match);
 }

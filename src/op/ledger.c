@@ -154,7 +154,7 @@ static void record_end(mu_op *op, mu_op_state state) {
     }
 }
 
-static void publish_end(mu_op *op, mu_op_state state) {
+static inline void publish_end(mu_op *op, mu_op_state state) {
     bool pooled = op->references > 0;
     if (MU_UNLIKELY(op->callback))
         mu_callback_queue(op);

@@ -174,3 +174,12 @@ int main(int argc, char **argv) {
     printf("%d passed, %d failed, %d skipped\n", totals[PASSED], totals[FAILED], totals[SKIPPED]);
     return totals[FAILED] > 0 || totals[PASSED] + totals[SKIPPED] == 0;
 }
+
+#ifdef __SANITIZE_THREAD__
+/* Any thread that ends may free the thread-local storage of earlier ones, when libc trims its cache
+ * of stacks. It does so under a lock that ThreadSanitizer cannot see. */
+const char *__tsan_default_suppressions(void);
+const char *__tsan_default_suppressions(void) {
+    return "race:_dl_deallocate_tls\n";
+}
+#endif
