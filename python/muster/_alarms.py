@@ -21,6 +21,7 @@ class _News(ctypes.Structure):
 native = ctypes.CDLL(str(LIBRARY_PATH))
 native.muster_alarms_start.argtypes = [c_ulong, py_object, py_object]
 native.muster_alarms_take.argtypes = [POINTER(_News), c_int, c_int]
+native.muster_alarm_set.argtypes = [c_void_p, c_int, c_ulong]
 native.muster_alarm_set.restype = c_void_p
 
 # For each kind of group: from a message and a status to its exception.
@@ -84,7 +85,7 @@ class Alarm:
     """A muster.Group's. The group must be closed before this goes."""
 
     def __init__(self, group: c_void_p) -> None:
-        self._alarm = c_void_p(native.muster_alarm_set(group, GROUP))
+        self._alarm = c_void_p(native.muster_alarm_set(group, GROUP, threading.get_ident()))
         if not self._alarm:
             library.muster_group_abort(group, b"it is out of memory")
             library.muster_group_close(group)

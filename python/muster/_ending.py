@@ -33,6 +33,12 @@ def failure_in_flight() -> str:
     return "" if error is None or isinstance(error, GeneratorExit) else repr(error)
 
 
+def is_exiting() -> bool:
+    """Whether this thread runs the program's exit functions."""
+    main = threading.main_thread()
+    return threading.get_ident() == main.ident and not main.is_alive()
+
+
 def _reason() -> str:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = failure_in_flight() if uncaught is None else repr(uncaught)

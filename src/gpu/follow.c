@@ -26,12 +26,8 @@ muster_status mu_task_await_place(const mu_task *task, int64_t deadline) {
     return await_submission(task->op, deadline); /* it may have failed meanwhile */
 }
 
-static bool is_on(const mu_task *task, const mu_stream *stream) {
-    return task->use.direct && stream == task->op->stream;
-}
-
 muster_status mu_task_follow(const mu_task *task, mu_stream *stream) {
-    if (is_on(task, stream))
+    if (task->use.direct && stream == task->op->stream)
         return MUSTER_OK;
     MU_TRY(mu_ipc_await_mark(task, MU_MARK_DONE, stream));
     MU_TRY(MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitEvent, stream, task->done, 0));
@@ -49,8 +45,6 @@ static muster_status follow_unless_capture_ended(const mu_task *task, mu_stream 
 static muster_status enter_and_follow(const mu_task *task, mu_stream *stream) {
     mu_gpu *gpu = task->lane->gpu;
     bool pushed = false;
-    if (is_on(task, stream))
-        return MUSTER_OK;
     muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
     if (status == MUSTER_OK)
         status = follow_unless_capture_ended(task, stream);
@@ -77,7 +71,14 @@ static muster_status wait_for_unit(mu_gpu *gpu, mu_op *unit, int64_t deadline,
     return status;
 }
 
+/* The usual case of MUSTER_IN_STREAM, which needs no lock. */
+static bool is_queued(const mu_op *op) {
+    return op->device.is_queued && mu_op_get_state(op) != MU_FAILED;
+}
+
 muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {
+    if (is_queued(op) && stream == op->stream)
+        return MUSTER_OK;
     mu_stream *follower = stream;
     MU_EACH_UNIT(unit, gpu, op)
     MU_TRY(wait_for_unit(gpu, unit, MU_NEVER, &follower));
@@ -85,6 +86,8 @@ muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {
 }
 
 muster_status mu_gpu_wait_queued(mu_gpu *gpu, mu_op *op, int64_t deadline) {
+    if (is_queued(op))
+        return MUSTER_OK;
     MU_EACH_UNIT(unit, gpu, op)
     MU_TRY(wait_for_unit(gpu, unit, deadline, NULL));
     return MUSTER_OK;

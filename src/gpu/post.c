@@ -218,6 +218,8 @@ static muster_status launch(mu_gpu *gpu, mu_op *op) {
         else
             MU_TRY(mu_ipc_ready_follower(unit->device.task));
     }
+    if (op->device.in_stream && op->device.task && op->device.task->use.direct)
+        op->device.is_queued = mu_task_await_place(op->device.task, 0) == MUSTER_OK;
     /* A capture may end as soon as the call returns, so even with a handle it waits. */
     if (op->has_handle &&
         (!op->device.captured || op->device.in_stream || lacks_own_half(gpu, op, true)))

@@ -38,18 +38,22 @@ void mu_precheck_free(mu_gpu *gpu) {
         munmap((void *)gpu->claims, claims_bytes(gpu->segment));
 }
 
-/* False also if a rank that is a whole ring ahead has reused the slot. That rank has made its call,
- * so the host backend's answer is near. */
-static bool claim(_Atomic uint64_t *ring, uint64_t index, uint64_t hash) {
+/* In the order of how much they hold a launch back. A slot is reused by a rank that is a whole ring
+ * ahead. That rank has made its call, so the host backend's answer is near. */
+typedef enum answer { SAME, REUSED, DIFFERENT } answer;
+
+static answer claim(_Atomic uint64_t *ring, uint64_t index, uint64_t hash) {
     _Atomic uint64_t *slot = &ring[index % RING_SLOTS];
     uint16_t lap = (uint16_t)(index / RING_SLOTS + 1);
     uint64_t own = hash << LAP_BITS | lap;
     uint64_t found = *slot;
     while ((int16_t)(lap - (uint16_t)found) > 0) {
         if (atomic_compare_exchange_strong(slot, &found, own))
-            return true;
+            return SAME;
     }
-    return found == own;
+    if ((uint16_t)found != lap)
+        return REUSED;
+    return found == own ? SAME : DIFFERENT;
 }
 
 /* The ranks are named by their places on the machine. */
@@ -58,14 +62,15 @@ static _Atomic uint64_t *pair_ring(const mu_gpu *gpu, int use, int sender, int r
     return gpu->claims + (1 + RINGS_PER_PAIR * pair + use) * RING_SLOTS;
 }
 
-static bool claim_transfer(const mu_gpu *gpu, const mu_op *op, uint64_t index) {
+static answer claim_transfer(const mu_gpu *gpu, const mu_op *op, uint64_t index) {
     int self = gpu->segment->index;
     int peer = mu_segment_index_of(gpu->segment, op->peer);
     bool sends = op->signature.kind == MU_SEND;
     mu_signature signature = op->signature;
     signature.kind = MU_SEND;
-    return peer < 0 ||
-           claim(pair_ring(gpu, FOR_TRANSFERS, sends ? self : peer, sends ? peer : self), index,
+    if (peer < 0)
+        return SAME;
+    return claim(pair_ring(gpu, FOR_TRANSFERS, sends ? self : peer, sends ? peer : self), index,
                  mu_hash_bytes(0, &signature, sizeof signature));
 }
 
@@ -73,26 +78,34 @@ static bool is_pairwise(const mu_op *op) {
     return op->signature.kind == MU_ALL_TO_ALL && (op->signature.flags & MU_UNEVEN);
 }
 
-static bool claim_blocks(const mu_gpu *gpu, const mu_op *op, uint64_t index) {
+static answer claim_blocks(const mu_gpu *gpu, const mu_op *op, uint64_t index) {
     const mu_segment *segment = gpu->segment;
-    bool agreed = true;
+    answer worst = SAME;
     for (int place = 0; place < segment->count; place++) {
         int peer = segment->ranks[place];
-        agreed &= claim(pair_ring(gpu, FOR_BLOCKS, segment->index, place), index,
-                        mu_hash_word(0, mu_op_in_block(op, peer).count));
-        agreed &= claim(pair_ring(gpu, FOR_BLOCKS, place, segment->index), index,
-                        mu_hash_word(0, mu_op_out_block(op, peer).count));
+        answer sent = claim(pair_ring(gpu, FOR_BLOCKS, segment->index, place), index,
+                            mu_hash_word(0, mu_op_in_block(op, peer).count));
+        answer received = claim(pair_ring(gpu, FOR_BLOCKS, place, segment->index), index,
+                                mu_hash_word(0, mu_op_out_block(op, peer).count));
+        worst = MU_MAX(worst, MU_MAX(sent, received));
     }
-    return agreed;
+    return worst;
 }
 
 /* The hash holds the call's number, which shows a rank that made an earlier call on the host. */
-static bool claim_collective(const mu_lane *lane, mu_op *op) {
+static answer claim_collective(const mu_lane *lane, mu_op *op) {
     uint64_t hash = mu_first_entry(op)->sequence;
     MU_EACH_ENTRY(entry, op)
         hash = mu_hash_bytes(hash, &entry->signature, sizeof entry->signature);
-    return claim(lane->gpu->claims, lane->launched, hash) &&
-           (!is_pairwise(op) || claim_blocks(lane->gpu, op, lane->launched_pairwise));
+    answer whole = claim(lane->gpu->claims, lane->launched, hash);
+    answer blocks = is_pairwise(op) ? claim_blocks(lane->gpu, op, lane->launched_pairwise) : SAME;
+    return MU_MAX(whole, blocks);
+}
+
+/* The host backend cannot overrule a difference: it passes an all_to_all_v on the rank that sends a
+ * wrong block, and fails it only on the one that receives it. */
+static bool allows(answer found, const mu_task *task) {
+    return found == SAME || (found == REUSED && mu_task_is_checked(task));
 }
 
 bool mu_precheck_passes(const mu_task *task) {
@@ -102,9 +115,9 @@ bool mu_precheck_passes(const mu_task *task) {
     if (!lane->gpu->claims || !task->op)
         return true;
     if (lane->kind == MU_LANE_COLLECTIVE)
-        return claim_collective(lane, task->op) || mu_task_is_checked(task);
+        return allows(claim_collective(lane, task->op), task);
     for (uint64_t index = lane->launched; task; task = mu_task_follower(task), index++) {
-        if (!claim_transfer(lane->gpu, task->op, index) && !mu_task_is_checked(task))
+        if (!allows(claim_transfer(lane->gpu, task->op, index), task))
             return false;
     }
     return true;

@@ -9,6 +9,7 @@ typedef struct mu_device_part {
     uint64_t order; /* its place among the device calls of all the process's groups */
     bool in_stream; /* MUSTER_IN_STREAM */
     bool captured;
+    bool is_queued; /* on its caller's stream, where work may be queued behind it */
     /* NULL again once the task is back in its pool. A coalesced list has one, in the parent; a
      * batch has one in each child. */
     struct mu_task *task;

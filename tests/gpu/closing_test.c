@@ -2,6 +2,8 @@
  * call at one of CUDA's functions until close has returned. */
 #include "harness.h"
 
+#include "group/group.h"
+
 #include <pthread.h>
 #include <string.h>
 
@@ -57,4 +59,36 @@ GPU_TEST_WITH(run_on_stand_ins, an_operation_is_refused, 1) {
 
 GPU_TEST_WITH(run_on_stand_ins, a_capture_is_refused, 1) {
     close_during("cuPointerGetAttributes", true);
+}
+
+static void *register_and_be_held(void *group) {
+    static int32_t unknown_to_cuda;
+    is_the_caller = true;
+    muster_buffer_register(group, &unknown_to_cuda, sizeof unknown_to_cuda);
+    return NULL;
+}
+
+static void *close_during_two_calls(void *arg) {
+    muster_group *group = arg;
+    while (group->calls < 3)
+        test_sleep_ms(1);
+    muster_group_close(group);
+    return NULL;
+}
+
+/* It waits for its turn behind another that is held, and the close ends that wait. */
+GPU_TEST_WITH(run_on_stand_ins, registering_is_refused, 1) {
+    muster_group *group = gpu_open();
+    int32_t *number = gpu_number(1);
+    pthread_t threads[2];
+    held_function = "cuPointerGetAttributes";
+    controls->fails = hold_until_closed;
+    CHECK(!pthread_create(&threads[0], NULL, register_and_be_held, group));
+    while (!is_held)
+        test_sleep_ms(1);
+    CHECK(!pthread_create(&threads[1], NULL, close_during_two_calls, group));
+    CHECK_ERROR(muster_buffer_register(group, number, sizeof *number), MUSTER_ERR_INVALID,
+                "another thread has closed");
+    is_closed = true;
+    CHECK(!pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
 }

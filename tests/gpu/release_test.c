@@ -130,7 +130,7 @@ static void send_another_type(int rank) {
     check_no_garbage_unannounced(group, rank, posted);
 }
 
-/* Rank 1 expects less than it is sent. */
+/* Rank 1 launches first, and expects less than it is sent. All that rank 0 receives is right. */
 static void exchange_other_counts(int rank) {
     muster_group *group = open_guarded();
     int32_t *in = gpu_filled(4 * sizeof *in, rank);
@@ -140,10 +140,13 @@ static void exchange_other_counts(int rank) {
     CHECK_OK(muster_all_to_all_v(group, in, twos, out, twos, MUSTER_I32, NULL));
     CHECK_OK(muster_group_flush(group));
     watch(group, rank, SLOW_HOOK_MS);
-    job_sync();
-    check_no_garbage_unannounced(
-        group, rank,
-        muster_all_to_all_v(group, in, twos, out, rank ? fewer : twos, MUSTER_I32, NULL));
+    if (rank == 0)
+        job_sync();
+    muster_status posted =
+        muster_all_to_all_v(group, in, twos, out, rank ? fewer : twos, MUSTER_I32, NULL);
+    if (rank == 1)
+        job_sync();
+    check_no_garbage_unannounced(group, rank, posted);
 }
 
 #define MISMATCH_TESTS(name, body) \

@@ -74,6 +74,12 @@ class ByReturning(Leaving, unittest.TestCase):
 class ByExiting(Leaving, unittest.TestCase):
     launcher = "fork"
 
+    def test_a_status_ends_the_job_though_an_exit_function_destroys_the_group(self):
+        failing = f"import atexit; atexit.register(dist.destroy_process_group); {PENDING_SEND}"
+        self.assertEqual(
+            self.run_job(failing + "sys.exit(3)", "dist.recv(torch.ones(1), 0, tag=5)"), (3, 1)
+        )
+
     def test_an_exception_frees_a_thread_that_would_keep_the_process(self):
         failing = """
             threading.Thread(target=dist.recv, args=(torch.ones(1), 1)).start()
@@ -100,6 +106,14 @@ class Destroying(Case):
             finally:
                 dist.destroy_process_group()
 
+    def test_it_gives_up_a_send_whose_receiver_needs_another_collective_first(self):
+        if self.rank == 0:
+            dist.isend(torch.ones(1 << 20), 1)
+            dist.destroy_process_group()
+            return
+        with self.assertRaisesRegex(dist.DistBackendError, "destroyed before a collective"):
+            dist.barrier()
+
     def test_a_receive_that_is_left_posted_is_no_failure_when_its_sender_leaves(self):
         if self.rank == 0:
             work = dist.irecv(blank(1), 1)
@@ -111,11 +125,16 @@ class Destroying(Case):
         dist.destroy_process_group()
 
     def test_ctrl_c_ends_the_wait_for_a_future(self):
-        if self.rank == 0:
-            future = dist.all_reduce(blank(1), async_op=True).get_future().then(lambda _: 0)
-            with self.assertRaises(KeyboardInterrupt):
-                self.interrupt_soon()
-                future.wait()
+        for post in (
+            lambda: dist.all_reduce(blank(1), async_op=True),
+            lambda: dist.irecv(blank(1), 1),
+            lambda: dist.batch_isend_irecv([dist.P2POp(dist.irecv, blank(1), 1)])[0],
+        ):
+            if self.rank == 0:
+                future = post().get_future().then(lambda _: 0)
+                with self.assertRaises(KeyboardInterrupt):
+                    self.interrupt_soon()
+                    future.wait()
         self.sync()
 
     def test_ctrl_c_ends_a_shrink(self):

@@ -319,17 +319,17 @@ static void on_failure(const muster_failure *failure, void *arg) {
 
 /* ---- The life of an alarm, and of the process ---- */
 
-muster_alarm *muster_alarm_set(muster_group *group, int kind) {
+muster_alarm *muster_alarm_set(muster_group *group, int kind, unsigned long opener) {
     muster_alarm *alarm = calloc(1, sizeof *alarm);
-    user *opener = calloc(1, sizeof *opener);
-    if (!alarm || !opener) {
+    user *users = calloc(1, sizeof *users);
+    if (!alarm || !users) {
         free(alarm);
-        free(opener);
+        free(users);
         return NULL;
     }
-    opener->thread = pthread_self();
+    users->thread = opener;
     take_lock();
-    *alarm = (muster_alarm){.next = alarms, .news.kind = kind, .user_count = 1, .users = opener};
+    *alarm = (muster_alarm){.next = alarms, .news.kind = kind, .user_count = 1, .users = users};
     alarms = alarm;
     drop_lock();
     muster_group_on_failure(group, on_failure, alarm);

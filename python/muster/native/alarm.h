@@ -43,8 +43,8 @@ void muster_alarms_stop(void);
 /* Prints the failures that nobody was given, and returns the status to exit with. */
 int muster_alarms_judge(int status);
 
-/* The calling thread counts as a user of the group. NULL when out of memory. */
-muster_alarm *muster_alarm_set(muster_group *group, int kind);
+/* `opener` is the thread that the program made the group on. NULL when out of memory. */
+muster_alarm *muster_alarm_set(muster_group *group, int kind, unsigned long opener);
 /* Once the group is closed. */
 void muster_alarm_drop(muster_alarm *alarm);
 

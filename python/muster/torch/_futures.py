@@ -1,33 +1,52 @@
-"""The futures of collectives on CPU tensors."""
+"""The futures that the backend gives Python, for operations on CPU tensors."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
-class OrderedFuture(torch.futures.Future[Any]):
-    """Its callbacks run in the order of the group's collectives, at the place where they are added.
+class Future(torch.futures.Future[Any]):
+    """Unlike PyTorch's, its wait answers Ctrl-C."""
+
+    _work: Any
+
+    @classmethod
+    def adopt(cls, future: Any, work: Any) -> Future:
+        adopted = cls()
+        work.share_future(adopted, future)
+        adopted._work = work
+        return adopted
+
+    def then(self, callback: Callable[[Any], Any]) -> Future:
+        return self.adopt(super().then(callback), self._work)
+
+    def _await_done(self) -> None:
+        with contextlib.suppress(dist.DistBackendError):  # the future has it too
+            self._work.wait()
+
+    def wait(self) -> Any:
+        if not self.done():
+            self._await_done()
+        return super().wait()
+
+
+class OrderedFuture(Future):
+    """A collective's. Its callbacks run at the place in the group's order where they are added.
 
     A callback may post collectives, and those must come in the same order on every rank. PyTorch
     runs it at once if the future is done, and else whenever it completes, which differs by rank.
     """
 
-    _work: Any
-
-    @classmethod
-    def adopt(cls, future: Any, work: Any) -> OrderedFuture:
-        ordered = cls()
-        work.share_future(ordered, future)
-        ordered._work = work
-        return ordered
-
-    def then(self, callback: Callable[[Any], Any]) -> OrderedFuture:
+    def then(self, callback: Callable[[Any], Any]) -> Future:
         turn = None if self.done() else self._work.take_turn()
-        chained = turn.then(lambda _: callback(self)) if turn else super().then(callback)
-        return self.adopt(chained, self._work)
+        if not turn:
+            return super().then(callback)
+        return self.adopt(turn.then(lambda _: callback(self)), self._work)
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         turn = None if self.done() else self._work.take_turn()
@@ -36,7 +55,5 @@ class OrderedFuture(torch.futures.Future[Any]):
         else:
             super().add_done_callback(callback)
 
-    def wait(self) -> Any:
-        """Unlike PyTorch's, it answers Ctrl-C."""
+    def _await_done(self) -> None:
         self._work.await_future(self)
-        return super().wait()

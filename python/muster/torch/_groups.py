@@ -22,7 +22,7 @@ NAME = "muster"
 @functools.cache
 def _extension() -> ModuleType:
     module = _build.load()
-    module.connect(_ending.failure_in_flight, _futures.OrderedFuture)
+    module.connect(_ending, _futures)
     _alarms.makers[_alarms.TORCH] = lambda message, _: dist.DistBackendError(message)
     return module
 

@@ -15,6 +15,7 @@
 #include "operation.cpp"
 #include "profiling.cpp"
 #include "sequence.cpp"
+#include "stalemate.cpp"
 #include "transfers.cpp"
 #include "views.cpp"
 // NOLINTEND(bugprone-suspicious-include)

@@ -68,7 +68,7 @@ std::shared_ptr<Group> Backend::open(const Venue &venue, int rank, int size,
         options.min_ctas = settings_.min_ctas;
         options.max_ctas = settings_.max_ctas;
     }
-    return std::make_shared<Group>(venue, options);
+    return std::make_shared<Group>(venue, options, maker_);
 }
 
 std::shared_ptr<Group> Backend::open_once(int key, c10::Device device) {

@@ -163,7 +163,9 @@ class Backend : public c10d::Backend {
     void wind_up();
     std::exception_ptr close_groups();
     std::exception_ptr end();
-    static void close_postponed(int status, void *backends);
+    static Backends &postponed();
+    bool postpone_unless_idle(std::chrono::steady_clock::time_point deadline);
+    static void close_postponed(int status, void *unused);
 
     // Null unless this thread is coalescing.
     Coalescing *coalescing() const;
@@ -179,6 +181,7 @@ class Backend : public c10d::Backend {
     const Venue venue_;
     const Settings settings_;
     const pid_t owner_;
+    const pthread_t maker_ = pthread_self();
     std::atomic<std::chrono::milliseconds> timeout_;
     std::atomic<uint64_t> collectives_ = 0;
     std::atomic<bool> is_eager_ = false;

@@ -3,6 +3,7 @@
 #include "backlog.h"
 #include "interpreter.h"
 
+#include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
@@ -47,7 +48,16 @@ Future future_on_device(c10d::Work &work, c10::Device device) {
     c10::StreamGuard guard(side);
     try {
         work.synchronize();
-        future->markCompleted(work.result());
+        // A future orders streams only on the devices of its storages, and there may be no output.
+        std::vector<at::Tensor> outputs = work.result();
+        at::Tensor anchor = at::empty({0}, at::TensorOptions(device));
+        std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages{
+            anchor.storage().getWeakStorageImpl()};
+        for (const at::Tensor &output : outputs) {
+            if (output.has_storage())
+                storages.push_back(output.storage().getWeakStorageImpl());
+        }
+        future->markCompleted(outputs, std::move(storages));
     } catch (const c10::Error &) {
         future->setError(std::current_exception());
     }
@@ -163,12 +173,13 @@ void DeviceOperation::on_done() {
         deliver_aside();
 }
 
-// What a graph holds must be copied inside the graph, so only a wait delivers that.
+// A captured operation is done once it is in the graph, but only a wait orders the graph's later
+// work after it.
 bool DeviceOperation::poll() {
     muster_status outcome = status(0);
     if (outcome != MUSTER_OK)
         return outcome != MUSTER_PENDING;
-    if (is_captured() && stages_outputs_ && !is_delivered_)
+    if (is_captured() && !is_delivered_)
         return false;
     stages_outputs_ ? deliver_aside() : deliver_on(stream_);
     if (copied_ && !is_captured() && !has_happened(*copied_))
@@ -201,7 +212,7 @@ void DeviceOperation::synchronize() {
     backlog_->make_way_for(*this);
     order_after(stream);
     throw_if_failed_late();
-    if (stream == stream_)
+    if (stream == stream_ && backlog_->size() > 0)
         backlog_->remove(*this);
 }
 

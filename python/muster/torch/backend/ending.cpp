@@ -73,15 +73,23 @@ std::string Backend::reason_to_give_up(const std::string &failure) {
     return has_wanted_work() ? "" : UNWANTED;
 }
 
+// A program may catch its exception, destroy the group and only then fail. Nothing here tells of
+// that, but a peer that needs another collective of this rank's can never get to the pending work.
 void Backend::wind_up() {
     if (await_idle(0))
         return;
     std::string failure = failure_in_flight();
-    for (auto wanted = Clock::now(); !await_idle(SLICE_MS); check_signals()) {
-        std::string reason = reason_to_give_up(failure);
-        if (reason.empty()) {
-            wanted = Clock::now();
-        } else if (Clock::now() - wanted >= GRACE) {
+    std::string reason;
+    for (auto since = Clock::now(); !await_idle(SLICE_MS); check_signals()) {
+        bool had_reason = !std::exchange(reason, reason_to_give_up(failure)).empty();
+        since = !had_reason && !reason.empty() ? Clock::now() : since;
+        if (Clock::now() - since < GRACE)
+            continue;
+        since = Clock::now();
+        if (reason.empty() && sequence_->is_open() &&
+            std::ranges::any_of(groups(), &Group::is_behind))
+            reason = "it was destroyed before a collective that others have entered";
+        if (!reason.empty()) {
             abort_with(reason.c_str());
             // A callback that is running is the program's code, and may take any time.
             sequence_->await_idle(GRACE.count());
@@ -140,6 +148,8 @@ std::exception_ptr Backend::end() {
 
 // The program may go on to read what it did not wait for. One that is failing keeps its exception.
 void Backend::shutdown() {
+    if (is_exiting() && postpone_unless_idle(Clock::now() + GRACE))
+        return;
     if (auto unraised = end(); unraised && failure_in_flight().empty())
         std::rethrow_exception(unraised);
 }
@@ -158,40 +168,51 @@ void Backend::note_all_raised() {
     }
 }
 
+// Whether to wait for pending work depends on the exit status, which only the C library's exit
+// tells. So a backend that would have to wait is put off until then. Only the main thread does so.
+Backend::Backends &Backend::postponed() {
+    static auto *const backends = new Backends;
+    return *backends;
+}
+
+bool Backend::postpone_unless_idle(Clock::time_point deadline) {
+    WithoutGil released;
+    auto self = c10::intrusive_ptr<Backend>::reclaim_copy(this);
+    if (std::ranges::count(postponed(), self) > 0)
+        return true;
+    while (owner_ == getpid() && !await_idle(SLICE_MS) && reason_to_give_up({}).empty()) {
+        if (Clock::now() >= deadline) {
+            postponed().push_back(self);
+            return true;
+        }
+        check_signals();
+    }
+    return false;
+}
+
 // Python is gone by now, so no tensor is released.
-void Backend::close_postponed(int status, void *backends) {
+void Backend::close_postponed(int status, void * /*unused*/) {
     if (status != 0)
         abort_all(c10::str("it exits with status ", status));
-    for (const auto &backend : *static_cast<Backends *>(backends)) {
+    for (const auto &backend : postponed()) {
         backend->wind_up();
         for (const auto &group : backend->groups())
             group->close();
     }
 }
 
-// Whether to wait for pending work depends on the exit status, which only the C library's exit
-// tells. So a backend that would have to wait is put off until then.
 void Backend::close_all(const std::string &reason, bool is_certain) {
     if (!reason.empty())
         abort_all(reason);
-    Backends postponed;
     auto deadline = Clock::now() + GRACE;
     for (const auto &backend : newest_first()) {
-        auto must_wait = [&] {
-            return !is_certain && reason.empty() && backend->owner_ == getpid() &&
-                   !backend->await_idle(SLICE_MS) && backend->reason_to_give_up({}).empty();
-        };
-        while (must_wait() && Clock::now() < deadline)
-            check_signals();
-        if (must_wait())
-            postponed.push_back(backend);
-        else
+        if (is_certain || !backend->postpone_unless_idle(deadline))
             backend->end();
     }
-    if (postponed.empty())
+    if (is_certain || postponed().empty())
         return;
     note_interpreter_ends();
-    on_exit(close_postponed, new Backends(std::move(postponed)));
+    on_exit(close_postponed, nullptr);
 }
 
 } // namespace muster_torch

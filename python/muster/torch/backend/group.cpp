@@ -2,9 +2,12 @@
 
 #include "interpreter.h"
 #include "sequence.h"
+#include "stalemate.h"
 
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
+
+#include <future>
 
 namespace muster_torch {
 
@@ -43,21 +46,35 @@ std::exception_ptr Group::last_error(muster_status status) const {
     return std::make_exception_ptr(Failure(muster_last_error(), alarm_));
 }
 
-Group::Group(const Venue &venue, muster_options options) {
+// Connecting cannot be cut into slices, so a thread does it that may be left behind.
+static std::shared_ptr<muster_store> connect(const std::string &address, int64_t timeout_ms) {
+    std::packaged_task task([=] {
+        muster_store *store = nullptr;
+        if (muster_store_connect(address.c_str(), timeout_ms, &store) != MUSTER_OK)
+            throw c10::DistBackendError(muster_last_error());
+        return std::shared_ptr<muster_store>(store, muster_store_close);
+    });
+    auto connected = task.get_future();
+    std::thread(std::move(task)).detach();
+    while (connected.wait_for(milliseconds(SLICE_MS)) != std::future_status::ready)
+        check_signals();
+    return connected.get();
+}
+
+Group::Group(const Venue &venue, muster_options options, pthread_t maker)
+    : name_(venue.name), rank_(options.rank) {
     WithoutGil released;
+    std::shared_ptr<muster_store> store;
     options.size = sizeof options;
-    options.name = venue.name.c_str();
+    options.name = name_.c_str();
     // Given a TCP address, rank 0 would try to host the store.
     if (options.world_size > 1 && venue.address.starts_with("tcp:"))
-        check(muster_store_connect(venue.address.c_str(),
-                                   std::min(options.timeout_ms, STORE_PATIENCE_MS),
-                                   &options.store));
+        store = connect(venue.address, std::min(options.timeout_ms, STORE_PATIENCE_MS));
     else if (options.world_size > 1 && !venue.address.empty())
         options.rendezvous = venue.address.c_str();
-    std::unique_ptr<muster_store, void (*)(muster_store *)> store(options.store,
-                                                                  muster_store_close);
+    options.store = store.get();
     check(muster_group_open(&options, &group_));
-    muster_alarm *alarm = muster_alarm_set(group_, MUSTER_ALARM_TORCH);
+    muster_alarm *alarm = muster_alarm_set(group_, MUSTER_ALARM_TORCH, maker);
     if (!alarm) {
         break_for("it is out of memory");
         close();
@@ -128,6 +145,10 @@ muster_status Group::await_collectives(int64_t wait_ms) {
     Handle last = last_collective_;
     lock.unlock();
     return last ? muster_work_wait(last.get(), wait_ms) : MUSTER_OK;
+}
+
+bool Group::is_behind() {
+    return await_collectives(0) == MUSTER_OK && is_awaited_in_collective(name_, rank_);
 }
 
 bool Group::uses_nccl() {

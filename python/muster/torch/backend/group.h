@@ -32,7 +32,8 @@ struct Venue {
 
 class Group {
   public:
-    Group(const Venue &venue, muster_options options);
+    // A backward pass may be what first needs a group, so `maker` need not be this thread.
+    Group(const Venue &venue, muster_options options, pthread_t maker);
     ~Group();
     Group(const Group &) = delete;
     Group &operator=(const Group &) = delete;
@@ -69,6 +70,8 @@ class Group {
     muster_status flush_for(int64_t wait_ms);
     muster_status health();
     muster_status await_collectives(int64_t wait_ms);
+    // Whether a peer waits for a collective that this rank has yet to post. Slow.
+    bool is_behind();
     // False until the group has formed.
     bool uses_nccl();
 
@@ -92,6 +95,8 @@ class Group {
   private:
     [[noreturn]] static void refuse_use();
 
+    const std::string name_;
+    const int rank_;
     std::shared_mutex closing_;
     muster_group *group_ = nullptr;
     std::shared_ptr<muster_alarm> alarm_;

@@ -9,7 +9,7 @@
 
 namespace muster_torch {
 
-static PyObject *failure_finder;
+static PyObject *ending_module;
 static std::atomic<bool> is_ending = false;
 
 // Only the main thread runs handlers, and any other may be killed for asking for the GIL at exit.
@@ -21,16 +21,24 @@ void check_signals() {
         throw pybind11::error_already_set();
 }
 
-void set_failure_finder(PyObject *function) {
-    failure_finder = Py_NewRef(function);
+void set_ending_module(PyObject *module) {
+    ending_module = Py_NewRef(module);
 }
 
-std::string failure_in_flight() {
+template <typename Result> static Result ask_python(const char *function) {
     if (!Py_IsInitialized() || is_ending || !PyGILState_GetThisThreadState())
         return {};
     pybind11::gil_scoped_acquire gil;
     pybind11::error_scope unwinding; // a destructor may get here while an exception is set
-    return pybind11::handle(failure_finder)().cast<std::string>();
+    return pybind11::handle(ending_module).attr(function)().cast<Result>();
+}
+
+std::string failure_in_flight() {
+    return ask_python<std::string>("failure_in_flight");
+}
+
+bool is_exiting() {
+    return ask_python<bool>("is_exiting");
 }
 
 void note_interpreter_ends() {

@@ -14,9 +14,10 @@ constexpr int64_t SLICE_MS = 50;
 // Runs Python's signal handlers, and throws what they raise.
 void check_signals();
 
-// `function` is _ending.failure_in_flight, whose text the second returns.
-void set_failure_finder(PyObject *function);
+// `module` is _ending.py, whose functions of the same names the next two call.
+void set_ending_module(PyObject *module);
 std::string failure_in_flight();
+bool is_exiting();
 
 // From then on no thread of the backend's may run Python code or release a tensor.
 void note_interpreter_ends();

@@ -23,33 +23,40 @@ static c10::intrusive_ptr<Backend> create(const std::string &address, const std:
 using Released = py::call_guard<py::gil_scoped_release>;
 using PythonFuture = torch::jit::PythonFutureWrapper;
 
-static PyObject *ordered_future_class;
+static PyObject *futures_module; // _futures.py
 
 static py::object to_python(const Future &future) {
     return future ? py::cast(std::make_shared<PythonFuture>(future)) : py::none();
 }
 
 // PyTorch gives Python a work as its most derived class that is bound.
-static void define_host_collective(py::module_ &module) {
-    py::class_<HostCollective, c10d::Work, c10::intrusive_ptr<HostCollective>>(module, "Work")
-        .def("get_future",
-             [](const py::object &self) {
-                 Future future = self.cast<HostCollective &>().getFuture();
-                 return py::handle(ordered_future_class).attr("adopt")(to_python(future), self);
-             })
+template <typename Kind>
+static auto define_work(py::module_ &module, const char *name, const char *future_class) {
+    auto get_future = [future_class](const py::object &self) {
+        py::object future = to_python(self.cast<Kind &>().getFuture());
+        return py::handle(futures_module).attr(future_class).attr("adopt")(future, self);
+    };
+    return py::class_<Kind, c10d::Work, c10::intrusive_ptr<Kind>>(module, name)
+        .def("get_future", get_future)
+        .def_static("share_future",
+                    [](PythonFuture &to, const PythonFuture &from) { to.fut = from.fut; });
+}
+
+static void define_works(py::module_ &module) {
+    define_work<HostTransfer>(module, "Transfer", "Future");
+    define_work<Bundle>(module, "Bundle", "Future");
+    define_work<HostCollective>(module, "Collective", "OrderedFuture")
         .def("take_turn", [](HostCollective &self) { return to_python(self.take_turn()); })
         .def(
             "await_future",
             [](HostCollective &self, const PythonFuture &future) { self.await_future(future.fut); },
-            Released())
-        .def_static("share_future",
-                    [](PythonFuture &to, const PythonFuture &from) { to.fut = from.fut; });
+            Released());
 }
 
 static void define(py::module_ &module) {
     using Settings = Backend::Settings;
     receive_views_unresolved();
-    define_host_collective(module);
+    define_works(module);
     py::class_<Settings, c10d::Backend::Options, c10::intrusive_ptr<Settings>>(module, "Settings")
         .def_readonly("is_high_priority", &Settings::is_high_priority)
         .def_readonly("min_ctas", &Settings::min_ctas)
@@ -73,9 +80,9 @@ static void define(py::module_ &module) {
     module.def("abort_all", Backend::abort_all, Released());
     module.def("close_all", Backend::close_all, Released());
     module.def("note_all_raised", Backend::note_all_raised, Released());
-    module.def("connect", [](const py::handle &failure_in_flight, const py::handle &future_class) {
-        set_failure_finder(failure_in_flight.ptr());
-        ordered_future_class = future_class.inc_ref().ptr();
+    module.def("connect", [](const py::handle &ending, const py::handle &futures) {
+        set_ending_module(ending.ptr());
+        futures_module = futures.inc_ref().ptr();
     });
 }
 
