@@ -10,15 +10,19 @@
 
 #include "host/shm/segment.h"
 
-/* With nothing to do, the thread looks again after a nap, so that posting need not wake it. */
-#define NAP_NS (100 * MU_US)
+/* The thread naps between looks. Polling would keep the ledger's lock from the next post, and a
+ * sleep would cost each post a system call. It sleeps only once a peer is late. */
+#define NAP_NS (25 * MU_US)
+#define LATE_NS (2 * MU_MS)
 #define LINGER_NS (200 * MU_MS)
 
 static mu_task *task_at(const mu_list *node) {
     return MU_CONTAINER(node, mu_task, in_unchecked);
 }
 
-static void open_those(mu_gpu *gpu, bool all) {
+/* Returns whether there were any. */
+static bool open_those(mu_gpu *gpu, bool all) {
+    bool opened = false;
     MU_LIST_EACH(node, &gpu->holds.unchecked) {
         mu_task *task = task_at(node);
         if (!all && !mu_task_is_checked(task))
@@ -26,30 +30,35 @@ static void open_those(mu_gpu *gpu, bool all) {
         *task->hold_word = task->use.hold_value;
         mu_list_remove(node);
         mu_task_drop(task);
+        opened = true;
     }
+    return opened;
 }
 
 static bool open_checked(const void *arg) {
     mu_gpu *gpu = (mu_gpu *)arg;
     mu_ledger_lock(gpu->ledger);
-    if (!mu_ledger_failure(gpu->ledger))
-        open_those(gpu, false);
-    bool none_left = mu_list_empty(&gpu->holds.unchecked);
+    bool opened = !gpu->stopping && open_those(gpu, false);
     mu_ledger_unlock(gpu->ledger);
-    return none_left;
+    return opened;
 }
 
-/* Returns with the lock: once the group stops, or with nothing left to wait for. */
+/* Returns with the lock: once the group stops, or has long had nothing to wait for. */
 static void serve(mu_gpu *gpu) {
-    for (int64_t busy_ns = mu_now();; mu_sleep_until(mu_now() + NAP_NS)) {
+    int64_t idle_ns = mu_now();
+    for (int64_t opened_ns = idle_ns;; mu_sleep_until(mu_now() + NAP_NS)) {
         mu_ledger_lock(gpu->ledger);
-        bool is_idle = mu_list_empty(&gpu->holds.unchecked);
-        if (gpu->stopping || (is_idle && mu_now() - busy_ns > LINGER_NS))
+        int64_t now = mu_now();
+        idle_ns = mu_list_empty(&gpu->holds.unchecked) ? now : idle_ns;
+        if (gpu->stopping || (idle_ns == now && now - opened_ns > LINGER_NS))
             return;
+        if (idle_ns != now)
+            mu_ledger_drain(gpu->ledger);
+        opened_ns = !gpu->stopping && open_those(gpu, false) ? now : opened_ns;
         mu_ledger_unlock(gpu->ledger);
-        if (!is_idle) {
+        if (now - MU_MAX(idle_ns, opened_ns) > LATE_NS) {
             (void)mu_gpu_await_host(gpu, open_checked, gpu, MU_NEVER);
-            busy_ns = mu_now();
+            opened_ns = mu_now();
         }
     }
 }

@@ -91,6 +91,7 @@ class Operations(Case):
     def test_a_scalar_is_read_while_it_lives(self):
         if self.rank > 0:
             self.sync()
+        self.group.barrier(wait=False)  # so that on rank 0 the input is read later
         work = self.group.all_reduce(np.ones(5).sum(), out := np.zeros(1), wait=False)
         others = [np.full(1, 1000.0) for _ in range(8)]  # they take whatever memory was freed
         if self.rank == 0:
