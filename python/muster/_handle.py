@@ -31,8 +31,8 @@ def wait_in_slices(wait: Callable[[int], int], timeout: float | None) -> int:
 
 
 def make_group(make: Callable[[int], int]) -> c_void_p:
-    """Calls `make` with the address for a new group. It blocks, so it runs on another thread, and
-    this one answers Ctrl-C. A group that comes after that is closed."""
+    """Calls `make` with the address for a new group. It blocks, so the main thread has another
+    run it, and answers Ctrl-C. A group that comes after that is closed."""
     made: concurrent.futures.Future[c_void_p] = concurrent.futures.Future()
 
     def run() -> None:
@@ -48,6 +48,9 @@ def make_group(make: Callable[[int], int]) -> c_void_p:
             library.muster_group_abort(made.result(), b"it was interrupted")
             library.muster_group_close(made.result())
 
+    if threading.current_thread() is not threading.main_thread():
+        run()
+        return made.result()
     try:
         threading.Thread(target=run, name="muster-child", daemon=True).start()
         while not concurrent.futures.wait([made], _SLICE_MS / 1000).done:

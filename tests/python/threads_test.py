@@ -62,13 +62,28 @@ class Threads(Case):
                 wait()
 
     def test_destroying_frees_a_thread_that_waits(self):
-        for wait in (dist.barrier, lambda group: dist.recv(blank(1), 1, group)):
-            group = dist.new_group()
+        def in_a_barrier(group):
+            return lambda: dist.barrier(group)
+
+        def in_a_receive(group):
+            return lambda: dist.recv(blank(1), 1, group)
+
+        def in_a_backward_pass(group):
+            model = torch.nn.parallel.DistributedDataParallel(
+                torch.nn.Linear(1, 1), process_group=group
+            )
+            return model(blank(1)).backward
+
+        for make_wait in (in_a_barrier, in_a_receive, in_a_backward_pass):
+            wait = make_wait(group := dist.new_group())
             if self.rank == 0:
 
-                def be_stuck(wait=wait, group=group):
-                    with self.assertRaisesRegex(RuntimeError, "destroyed|Invalid|not registered"):
-                        wait(group)
+                def be_stuck(wait=wait):
+                    # On a slow machine the group is gone before the call begins.
+                    with self.assertRaisesRegex(
+                        (RuntimeError, ValueError), "destroyed|not registered"
+                    ):
+                        wait()
 
                 with beside(be_stuck):
                     time.sleep(0.2)

@@ -112,6 +112,7 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 }
 
 std::vector<std::shared_ptr<Group>> Backend::groups() {
+    WithoutGil released; // whoever holds the mutex may be asking for the GIL
     std::lock_guard lock(mutex_);
     std::vector<std::shared_ptr<Group>> all;
     for (const auto &[key, group] : device_groups_)
@@ -121,6 +122,7 @@ std::vector<std::shared_ptr<Group>> Backend::groups() {
 }
 
 std::optional<c10::Device> Backend::device() {
+    WithoutGil released;
     std::lock_guard lock(mutex_);
     return device_;
 }

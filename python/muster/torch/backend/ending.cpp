@@ -118,10 +118,11 @@ std::exception_ptr Backend::close_groups() {
             continue;
         if (!has_lost_work && is_parting(muster_last_error()))
             muster_alarm_excuse(group->alarm());
-        if (muster_alarm_is_owed(group->alarm()))
+        if (muster_alarm_is_owed(group->alarm())) {
             unraised = unraised ? unraised : group->last_error(status);
-        else if (was_intact)
+        } else if (was_intact) {
             TORCH_WARN("muster: ", muster_last_error());
+        }
     }
     for (const auto &operation : backlog_->all()) {
         operation->await_outputs();

@@ -91,6 +91,11 @@ void Group::refuse_use() {
     throw c10::DistBackendError("the process group has been destroyed");
 }
 
+void Group::check_usable() {
+    muster_status status = use([](muster_group *group) { return muster_group_ready(group, 0); });
+    check(status == MUSTER_PENDING ? MUSTER_OK : status);
+}
+
 // ---- Waiting ----
 
 muster_status Group::wait(Slice slice, milliseconds timeout) {

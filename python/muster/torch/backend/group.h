@@ -52,6 +52,8 @@ class Group {
         if (status != MUSTER_OK)
             std::rethrow_exception(last_error(status));
     }
+    // Throws what a post would, if the group is closed or broken.
+    void check_usable();
 
     // ---- Waiting, on the program's behalf ----
 

@@ -147,7 +147,7 @@ void HostCollective::start_async(Post post) {
         if (is_profiled)
             watch();
     } else {
-        group_->check(group_->use([this](muster_group *) { return group_->health(); }));
+        group_->check_usable();
         backlog_->add(share(this));
         sequence_->add([self = share(this), post = std::move(post), is_profiled] {
             try {
@@ -208,6 +208,10 @@ Future HostCollective::getFuture() {
         return future_;
     Future future = future_ = make_host_future();
     lock.unlock();
+    // DDP waits for it unseen, before the pass ends. So if it is pending when its group is
+    // destroyed, another thread is stuck in that wait, or the pass has failed.
+    if (is_in_backward())
+        is_given_up_ = true;
     auto finish_and_complete = [self = share(this), future] {
         self->finish();
         if (!interpreter_ends())

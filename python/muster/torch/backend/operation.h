@@ -101,6 +101,7 @@ class Operation : public c10d::Work {
     Handle handle_; // fixed once it is posted
     std::atomic<bool> is_posted_ = false;
     std::atomic<bool> is_delivered_ = false;
+    std::atomic<bool> is_given_up_ = false;
 
   private:
     friend class Backlog;
@@ -109,7 +110,6 @@ class Operation : public c10d::Work {
     const bool is_transfer_;
     const bool is_on_device_;
     const milliseconds timeout_;
-    std::atomic<bool> is_given_up_ = false;
     std::atomic<bool> is_watched_ = false;
     std::mutex delivering_;
     std::exception_ptr late_error_; // fixed once the flag is set

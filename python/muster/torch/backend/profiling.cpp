@@ -28,7 +28,11 @@ Profiling::Profiling(std::function<void()> end) : end_(std::move(end)), is_open_
 }
 
 Profiling::~Profiling() {
-    end();
+    try {
+        end();
+    } catch (const std::exception &error) {
+        TORCH_WARN("muster cannot end a profiler's event: ", error.what());
+    }
 }
 
 // Only a profile of the posting thread's own is kept alive, and can so be asked.
