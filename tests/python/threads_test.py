@@ -72,7 +72,7 @@ class Threads(Case):
             model = torch.nn.parallel.DistributedDataParallel(
                 torch.nn.Linear(1, 1), process_group=group
             )
-            return model(blank(1)).backward
+            return lambda: model(blank(1)).backward()
 
         for make_wait in (in_a_barrier, in_a_receive, in_a_backward_pass):
             wait = make_wait(group := dist.new_group())
