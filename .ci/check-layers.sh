@@ -3,7 +3,7 @@
 set -u
 above=
 status=0
-for layer in group gpu host health op store base; do
+for layer in group gpu host health control op store base; do
     [ -z "$above" ] || ! grep -rnE "#include \"(${above#|})/" "src/$layer" || status=1
     above="$above|$layer"
 done

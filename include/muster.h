@@ -380,7 +380,8 @@ typedef struct muster_rank_report {
     int world_size;
     const char *host;
     int pid;
-    const char *state;     /* "forming", "idle", "waiting", "failed", "silent", "lost", "closed" */
+    /* "forming", "idle", "waiting", "failed", "stuck", "silent", "lost" or "closed" */
+    const char *state;
     const char *operation; /* the oldest pending one, else the last one, else "" */
     int64_t elapsed_ms;    /* since it was posted or, if it is over, since it ended */
     const char *waits_for; /* such as "rank 2" or "ranks 1-3"; else "" */

@@ -3,32 +3,34 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "group/mixed.h"
+#include "health/identity.h"
 
 #include <stdio.h>
 
-static muster_status find_neighbours(muster_group *group, mu_patience patience, mu_card *cards) {
+static muster_status find_neighbours(muster_group *group, mu_patience patience,
+                                     mu_peer_info *neighbours) {
     int ranks[MU_MOST_NEIGHBOURS];
     mu_address address;
-    mu_door door;
+    mu_local_endpoint endpoint;
     MU_TRY(mu_rendezvous_reach(group->rendezvous, patience, &address));
-    MU_TRY(mu_door_open(&door, address, &group->traits.settings));
-    mu_health_listen(group->health, &door);
-    mu_exchange exchange = {.card = &door.card,
-                            .card_size = sizeof door.card,
+    MU_TRY(mu_local_endpoint_open(&endpoint, address, &group->traits.settings));
+    mu_health_attach(group->health, &endpoint);
+    mu_exchange exchange = {.card = &endpoint.info,
+                            .card_size = sizeof endpoint.info,
                             .wanted = ranks,
                             .wanted_count = mu_health_neighbours(group->health, ranks),
-                            .cards = cards,
-                            .is_held_elsewhere = mu_card_is_held_elsewhere};
+                            .cards = neighbours,
+                            .is_held_elsewhere = mu_peer_is_open_elsewhere};
     return mu_rendezvous_exchange(group->rendezvous, &exchange, patience);
 }
 
 static muster_status meet(muster_group *group) {
-    mu_card cards[MU_MOST_NEIGHBOURS];
+    mu_peer_info neighbours[MU_MOST_NEIGHBOURS];
     mu_patience patience = {.deadline = group->opening->posted_ns + group->opening->timeout_ns,
                             .cancel_fd = mu_health_failure_fd(group->health)};
-    MU_TRY(find_neighbours(group, patience, cards));
-    MU_TRY(mu_health_dial(group->health, cards, patience.deadline));
-    muster_status status = mu_health_gather_cards(group->health, patience.deadline);
+    MU_TRY(find_neighbours(group, patience, neighbours));
+    MU_TRY(mu_health_dial(group->health, neighbours, patience.deadline));
+    muster_status status = mu_health_gather_peers(group->health, patience.deadline);
     if (status == MUSTER_ERR_TIMEOUT && !mu_ledger_failure(&group->ledger))
         MU_TRY(mu_rendezvous_find_missing(group->rendezvous));
     return status;
@@ -57,6 +59,7 @@ static muster_status set_up_backends(muster_group *group) {
     MU_TRY(mu_host_form(group->host));
     if (group->gpu)
         MU_TRY(mu_gpu_form(group->gpu, mu_host_segment(group->host)));
+    mu_health_release_failure_fd(group->health);
     ledger->set_up = true;
     /* A barrier, so that "ready" speaks for all the ranks. */
     MU_TRY(mu_health_all_gather(group->health, NULL, ledger->size, MU_KEY_FORMED, NULL, 0, NULL));

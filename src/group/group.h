@@ -7,6 +7,7 @@
 #include "base/fork.h"
 #include "gpu/gpu.h"
 #include "group/failure.h"
+#include "health/children.h"
 #include "host/host.h"
 #include "store/rendezvous.h"
 
@@ -36,20 +37,21 @@ struct muster_group {
     mu_thread former;
     mu_op *opening;    /* pending until the group has formed */
     int *parent_ranks; /* NULL if it has no parent */
-    /* For a subgroup: how the forming thread gets the ranks' cards. It frees `arg`. */
+    /* For a subgroup: how the forming thread learns of the ranks. It frees `arg`. */
     void (*meet)(muster_group *group, void *arg);
     void *meet_arg;
     mu_buffer subgroups; /* how often each set of ranks has made one; under the ledger's lock */
     mu_traits traits;
 };
 
-/* The ranks of a child, in order. */
+/* The ranks of a child, in order. It starts as zero, and may be freed in any state. */
 typedef struct mu_roster {
     int rank;
     int size;
-    mu_card *cards;
-    int *parent_ranks;
-    mu_door door;
+    mu_peer_info *peers;
+    int *parent_ranks;          /* -1 for a joiner */
+    const muster_group *parent; /* NULL on a joiner */
+    mu_local_endpoint endpoint;
 } mu_roster;
 
 static inline muster_status mu_group_check(const muster_group *group) {
@@ -113,7 +115,7 @@ muster_status mu_group_create(const mu_traits *traits, mu_rendezvous *rendezvous
 /* Ends a group whose forming was never started. */
 void mu_group_discard(muster_group *group);
 
-/* A child whose ranks have met, and that has yet to be started. It takes the roster's door. */
+/* A child whose ranks have met, and that has yet to be started. It takes the roster's endpoint. */
 muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rendezvous,
                                     mu_roster *roster, muster_group **child);
 /* Forms the group in the background. If that cannot start, discards it and sets it to NULL. */
@@ -128,12 +130,10 @@ mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent);
 /* For qsort and bsearch. */
 int mu_compare_ranks(const void *a, const void *b);
 
-/* Room for `size` ranks. A roster starts as MU_EMPTY_ROSTER, and may be freed in any state. */
-#define MU_EMPTY_ROSTER ((mu_roster){.rank = -1, .door.listener = -1})
+/* Room for `size` ranks. */
 muster_status mu_roster_reserve(mu_roster *roster, int size);
-muster_status mu_roster_open_door(mu_roster *roster, muster_group *parent);
-void mu_roster_add(mu_roster *roster, const muster_group *parent, int parent_rank,
-                   const mu_card *card);
+/* Completes it from the first `count` of its `parent_ranks`, and its endpoint. */
+void mu_roster_fill(mu_roster *roster, const muster_group *parent, int count);
 void mu_roster_free(mu_roster *roster);
 
 #endif

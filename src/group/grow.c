@@ -3,28 +3,28 @@
 #include "group/mixed.h"
 #include "group/options.h"
 #include "group/swap.h"
+#include "health/identity.h"
+#include "op/progress.h"
 
 #include <stdlib.h>
 
-enum { MOST_RANKS = 1 << 16 }; /* whose cards fit one value of the store */
-
-/* What rank 0 answers a joiner. The cards of all ranks follow. */
+/* What rank 0 answers a joiner. The infos of all ranks follow. */
 typedef struct welcome {
     int32_t rank;
     int32_t size;
     int64_t old_size;
-    mu_card cards[];
+    mu_peer_info peers[];
 } welcome;
 
 static size_t welcome_bytes(int size) {
-    return sizeof(welcome) + size * sizeof(mu_card);
+    return sizeof(welcome) + size * sizeof(mu_peer_info);
 }
 
 static muster_status take_live_applicant(mu_rendezvous *rendezvous, mu_patience patience,
-                                         mu_card *card, int64_t *ticket) {
+                                         mu_peer_info *info, int64_t *ticket) {
     do {
-        MU_TRY(mu_rendezvous_take_application(rendezvous, patience, card, sizeof *card, ticket));
-    } while (!mu_card_is_open(card));
+        MU_TRY(mu_rendezvous_take_application(rendezvous, patience, info, sizeof *info, ticket));
+    } while (!mu_peer_is_listening(info));
     return MUSTER_OK;
 }
 
@@ -36,7 +36,7 @@ static muster_status admit(mu_swap *swap, welcome *answer, int64_t *tickets) {
                             .cancel_fd = mu_health_failure_fd(group->health)};
     for (int rank = group->ledger.size; rank < answer->size; rank++) {
         muster_status status =
-            take_live_applicant(group->rendezvous, patience, &answer->cards[rank], &tickets[rank]);
+            take_live_applicant(group->rendezvous, patience, &answer->peers[rank], &tickets[rank]);
         if (status != MUSTER_OK)
             return mu_error(status, "no process has joined as rank %d: %s", rank,
                             muster_last_error());
@@ -47,92 +47,132 @@ static muster_status admit(mu_swap *swap, welcome *answer, int64_t *tickets) {
     return MUSTER_OK;
 }
 
-static muster_status admit_as_rank_0(mu_swap *swap, welcome *answer) {
-    int64_t *tickets = calloc(answer->size, sizeof *tickets);
-    muster_status status = tickets ? admit(swap, answer, tickets) : mu_out_of_memory();
-    mu_rendezvous_leave(swap->group->rendezvous);
+static muster_status admit_as_rank_0(mu_swap *swap, const mu_roster *roster,
+                                     mu_peer_info *joiners) {
+    muster_group *group = swap->group;
+    MU_TRY(mu_health_hold_failure_fd(group->health));
+    welcome *answer = calloc(1, welcome_bytes(roster->size));
+    int64_t *tickets = calloc(roster->size, sizeof *tickets);
+    muster_status status = answer && tickets ? MUSTER_OK : mu_out_of_memory();
+    if (status == MUSTER_OK) {
+        *answer = (welcome){.size = roster->size, .old_size = group->ledger.size};
+        memcpy(answer->peers, roster->peers, answer->old_size * sizeof *joiners);
+        status = admit(swap, answer, tickets);
+        memcpy(joiners, answer->peers + answer->old_size,
+               (answer->size - answer->old_size) * sizeof *joiners);
+    }
+    mu_rendezvous_leave(group->rendezvous);
+    mu_health_release_failure_fd(group->health);
+    free(answer);
     free(tickets);
     return status;
 }
 
-static muster_status fill_roster(mu_roster *roster, const muster_group *parent,
-                                 const welcome *answer) {
-    MU_TRY(mu_roster_reserve(roster, answer->size));
-    for (int rank = 0; rank < answer->size; rank++)
-        mu_roster_add(roster, parent, rank < answer->old_size ? rank : -1, &answer->cards[rank]);
+/* Leaves the joiners' places in the roster empty. */
+static muster_status begin(muster_group *group, int new_size, mu_roster *roster) {
+    mu_progress_await(group->opening, MU_DONE, MU_NEVER);
+    MU_TRY(mu_roster_reserve(roster, new_size));
+    MU_TRY(mu_health_begin_grow(group->health, &roster->endpoint));
+    for (int rank = 0; rank < new_size; rank++)
+        roster->parent_ranks[rank] = rank < group->ledger.size ? rank : -1;
+    mu_roster_fill(roster, group, new_size);
     return MUSTER_OK;
 }
 
-static muster_status grow(mu_swap *swap, welcome *answer, mu_roster *roster, muster_group **child) {
+static muster_status grow(mu_swap *swap, mu_roster *roster, muster_group **child) {
     muster_group *group = swap->group;
-    int old_size = group->ledger.size;
-    MU_TRY(mu_roster_open_door(roster, group));
-    MU_TRY(mu_health_all_gather(group->health, NULL, old_size, MU_KEY_GROW, &roster->door.card,
-                                sizeof(mu_card), answer->cards));
-    if (group->ledger.rank == 0 && answer->size > old_size)
-        MU_TRY(admit_as_rank_0(swap, answer));
-    MU_TRY(mu_health_broadcast(group->health, NULL, old_size, MU_KEY_GROW, answer->cards + old_size,
-                               (answer->size - old_size) * sizeof(mu_card)));
-    MU_TRY(fill_roster(roster, group, answer));
+    mu_peer_info *joiners = roster->peers + group->ledger.size;
+    int count = roster->size - group->ledger.size;
+    muster_status status = mu_swap_await(swap);
+    if (status == MUSTER_OK && group->ledger.rank == 0 && count > 0)
+        status = admit_as_rank_0(swap, roster, joiners);
+    if (status != MUSTER_OK) {
+        mu_health_abandon_grow(group->health);
+        return status;
+    }
+    MU_TRY(mu_health_grow(group->health, &swap->op, joiners, count));
     return mu_group_start_child(&group->traits, group->rendezvous, roster, child);
 }
 
 muster_status muster_group_grow(muster_group *group, int new_size, muster_group **grown) {
-    mu_roster roster = MU_EMPTY_ROSTER;
+    mu_roster roster = {0};
     mu_swap swap;
     if (!grown)
         return mu_error(MUSTER_ERR_INVALID, "the place for the grown group is NULL");
     *grown = NULL;
     MU_GROUP_GUARD(group);
     MU_TRY(mu_mixed_refuse(group, "grow"));
-    if (new_size < group->ledger.size || new_size > MOST_RANKS)
+    if (new_size < group->ledger.size || new_size > MU_MOST_GROWN_RANKS)
         return mu_error(MUSTER_ERR_INVALID, "new_size must be from %d to %d, not %d",
-                        group->ledger.size, MOST_RANKS, new_size);
-    welcome *answer = calloc(1, welcome_bytes(new_size));
-    if (!answer)
-        return mu_ledger_fail_here(&group->ledger, mu_out_of_memory());
-    answer->size = new_size;
-    answer->old_size = group->ledger.size;
+                        group->ledger.size, MU_MOST_GROWN_RANKS, new_size);
+    muster_status status = begin(group, new_size, &roster);
+    if (status != MUSTER_OK) {
+        mu_roster_free(&roster);
+        return mu_group_return(group, mu_ledger_fail_here(&group->ledger, status));
+    }
     mu_swap_begin(&swap, group, (mu_signature){.kind = MU_GROW, .count = new_size});
-    muster_status status = mu_swap_await(&swap);
-    if (status == MUSTER_OK)
-        status = grow(&swap, answer, &roster, grown);
+    status = grow(&swap, &roster, grown);
     mu_roster_free(&roster);
-    free(answer);
     return mu_swap_end(&swap, status);
 }
 
-static muster_status read_welcome(const welcome *answer, size_t bytes, mu_roster *roster) {
-    if (bytes < sizeof *answer || answer->size > MOST_RANKS || answer->rank < 0 ||
-        answer->rank >= answer->size || bytes != welcome_bytes(answer->size))
+static muster_status read_welcome(const welcome *answer, size_t bytes, mu_roster *roster,
+                                  int *old_size) {
+    if (bytes < sizeof *answer || answer->size > MU_MOST_GROWN_RANKS || answer->old_size < 1 ||
+        answer->rank < answer->old_size || answer->rank >= answer->size ||
+        bytes != welcome_bytes(answer->size))
         return mu_error(MUSTER_ERR_RENDEZVOUS, "the group's answer in the store is malformed");
+    MU_TRY(mu_roster_reserve(roster, answer->size));
+    *old_size = (int)answer->old_size;
     roster->rank = answer->rank;
-    return fill_roster(roster, NULL, answer);
+    roster->size = answer->size;
+    memcpy(roster->peers, answer->peers, answer->size * sizeof *roster->peers);
+    for (int rank = 0; rank < answer->size; rank++)
+        roster->parent_ranks[rank] = rank < answer->old_size ? rank : -1;
+    return MUSTER_OK;
 }
 
-static muster_status apply(const mu_traits *traits, mu_rendezvous *rendezvous, mu_roster *roster) {
-    mu_patience patience = {.deadline = mu_now() + traits->timeout_ns, .cancel_fd = -1};
+static muster_status apply(const mu_origin *origin, mu_patience patience, mu_roster *roster,
+                           int *old_size) {
     mu_address address;
     void *answer = NULL;
     size_t bytes = 0;
-    MU_TRY(mu_rendezvous_reach(rendezvous, patience, &address));
-    MU_TRY(mu_door_open(&roster->door, address, &traits->settings));
-    MU_TRY(mu_rendezvous_apply(rendezvous, &roster->door.card, sizeof(mu_card), patience, &answer,
-                               &bytes));
-    muster_status status = read_welcome(answer, bytes, roster);
+    MU_TRY(mu_rendezvous_reach(origin->rendezvous, patience, &address));
+    MU_TRY(mu_local_endpoint_open(&roster->endpoint, address, &origin->traits.settings));
+    MU_TRY(mu_rendezvous_apply(origin->rendezvous, &roster->endpoint.info, sizeof(mu_peer_info),
+                               patience, &answer, &bytes));
+    muster_status status = read_welcome(answer, bytes, roster, old_size);
     free(answer);
     return status;
 }
 
+/* Leaves `*group` NULL if the grow that took this process came to nothing. */
+static muster_status try_to_join(const mu_origin *origin, mu_patience patience,
+                                 muster_group **group) {
+    mu_roster roster = {0};
+    int old_size = 0;
+    muster_status status = apply(origin, patience, &roster, &old_size);
+    mu_rendezvous_leave(origin->rendezvous);
+    if (status == MUSTER_OK)
+        status = mu_group_create_child(&origin->traits, origin->rendezvous, &roster, group);
+    mu_roster_free(&roster);
+    MU_TRY(status);
+    if (mu_health_await_admission((*group)->health, old_size, patience.deadline))
+        return mu_group_start(group);
+    status =
+        mu_error(MUSTER_ERR_TIMEOUT, "timed out: the group broke while it took this process in");
+    mu_group_discard(*group);
+    *group = NULL;
+    return mu_now() < patience.deadline ? MUSTER_OK : status;
+}
+
 muster_status muster_group_join(const muster_options *options, muster_group **group) {
-    mu_roster roster = MU_EMPTY_ROSTER;
     mu_origin origin;
     MU_TRY(mu_options_read(options, true, group, &origin));
-    muster_status status = apply(&origin.traits, origin.rendezvous, &roster);
-    mu_rendezvous_leave(origin.rendezvous);
-    if (status == MUSTER_OK)
-        status = mu_group_start_child(&origin.traits, origin.rendezvous, &roster, group);
-    mu_roster_free(&roster);
+    mu_patience patience = {.deadline = mu_now() + origin.traits.timeout_ns, .cancel_fd = -1};
+    muster_status status = MUSTER_OK;
+    while (status == MUSTER_OK && !*group)
+        status = try_to_join(&origin, patience, group);
     mu_rendezvous_release(origin.rendezvous);
     return status;
 }

@@ -48,7 +48,7 @@ muster_status muster_group_dump(muster_group *group, const char *directory) {
     if (!*directory)
         return mu_error(MUSTER_ERR_INVALID,
                         "name a directory for the dump, or set MUSTER_TRACE_DIR");
-    mu_card own = mu_health_own_card(group->health);
+    mu_peer_info own = mu_health_own_info(group->health);
     return mu_dump_write(&group->ledger, own.host, directory);
 }
 

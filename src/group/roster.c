@@ -1,4 +1,4 @@
-/* Making a group from a list of cards, as every child is made. */
+/* Making a group from a list of ranks, as every child is made. */
 #include "group/group.h"
 
 #include <stdlib.h>
@@ -16,30 +16,29 @@ int mu_compare_ranks(const void *a, const void *b) {
 }
 
 muster_status mu_roster_reserve(mu_roster *roster, int size) {
-    roster->cards = calloc(size, sizeof *roster->cards);
+    roster->peers = calloc(size, sizeof *roster->peers);
     roster->parent_ranks = calloc(size, sizeof *roster->parent_ranks);
-    return roster->cards && roster->parent_ranks ? MUSTER_OK : mu_out_of_memory();
+    return roster->peers && roster->parent_ranks ? MUSTER_OK : mu_out_of_memory();
 }
 
-muster_status mu_roster_open_door(mu_roster *roster, muster_group *parent) {
-    mu_card own = mu_health_own_card(parent->health);
-    return mu_door_open(&roster->door, own.pid ? own.address : mu_address_loopback(),
-                        &parent->traits.settings);
-}
-
-void mu_roster_add(mu_roster *roster, const muster_group *parent, int parent_rank,
-                   const mu_card *card) {
-    if (parent && parent_rank == parent->ledger.rank)
-        roster->rank = roster->size;
-    roster->cards[roster->size] = *card;
-    roster->parent_ranks[roster->size++] = parent_rank;
+void mu_roster_fill(mu_roster *roster, const muster_group *parent, int count) {
+    roster->parent = parent;
+    roster->size = count;
+    for (int rank = 0; rank < count; rank++) {
+        int parent_rank = roster->parent_ranks[rank];
+        if (parent_rank == parent->ledger.rank)
+            roster->rank = rank;
+        if (parent_rank >= 0)
+            roster->peers[rank] =
+                mu_local_endpoint_sibling(&roster->endpoint, parent->health, parent_rank);
+    }
 }
 
 void mu_roster_free(mu_roster *roster) {
-    mu_door_close(&roster->door);
-    free(roster->cards);
+    mu_local_endpoint_close(&roster->endpoint);
+    free(roster->peers);
     free(roster->parent_ranks);
-    *roster = MU_EMPTY_ROSTER;
+    *roster = (mu_roster){0};
 }
 
 muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rendezvous,
@@ -47,7 +46,7 @@ muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rend
     MU_TRY(mu_group_create(traits, rendezvous, roster->rank, roster->size, child));
     (*child)->parent_ranks = roster->parent_ranks;
     roster->parent_ranks = NULL;
-    mu_health_listen((*child)->health, &roster->door);
-    mu_health_adopt_cards((*child)->health, roster->cards);
+    mu_health_attach((*child)->health, &roster->endpoint);
+    mu_health_meet((*child)->health, roster->peers, roster->parent ? roster->parent->health : NULL);
     return MUSTER_OK;
 }

@@ -3,8 +3,6 @@
 #include "group/group.h"
 #include "group/mixed.h"
 
-#include <stdlib.h>
-
 int muster_group_lost(muster_group *group, int *ranks, int capacity) {
     int lost = 0;
     if (mu_group_check(group) != MUSTER_OK)
@@ -20,47 +18,20 @@ int muster_group_lost(muster_group *group, int *ranks, int capacity) {
     return lost;
 }
 
-static bool is_left_out(int parent_rank, const void *arg) {
-    const mu_roster *roster = arg;
-    return !bsearch(&parent_rank, roster->parent_ranks, roster->size, sizeof(int),
-                    mu_compare_ranks);
-}
-
-static muster_status check_survivors(const muster_group *group, const mu_roster *roster,
-                                     int min_size) {
-    char lost[256];
-    mu_text text = MU_TEXT(lost);
-    if (roster->rank >= 0 && roster->size >= min_size)
-        return MUSTER_OK;
-    mu_text_add_ranks(&text, group->ledger.size, is_left_out, roster);
-    if (roster->rank < 0)
-        return mu_error(MUSTER_ERR_PEER_LOST, "the others go on without %s", lost);
-    return mu_error(MUSTER_ERR_PEER_LOST, "without %s, only %d of the %d needed remain", lost,
-                    roster->size, min_size);
-}
-
 static muster_status shrink(muster_group *group, int min_size, mu_roster *roster,
                             muster_group **child) {
-    int64_t deadline = mu_now() + group->ledger.timeout_ns;
-    mu_outcome agreed;
+    int64_t called_ns = mu_now();
+    int count = 0;
     muster_group_ready(group, MUSTER_FOREVER);
-    MU_TRY(mu_roster_open_door(roster, group));
-    MU_TRY(mu_health_agree(group->health, &roster->door.card, deadline, &agreed));
-    muster_status status = mu_roster_reserve(roster, agreed.count);
-    for (int i = 0; i < agreed.count && status == MUSTER_OK; i++)
-        mu_roster_add(roster, group, (int)agreed.survivors[i].rank, &agreed.survivors[i].card);
-    free(agreed.survivors);
-    MU_TRY(status);
-    MU_TRY(check_survivors(group, roster, min_size));
-    if (agreed.backers < min_size)
-        return mu_error(MUSTER_ERR_PEER_LOST,
-                        "more ranks were lost meanwhile, and only %d of the %d needed remain",
-                        agreed.backers, min_size);
+    MU_TRY(mu_roster_reserve(roster, group->ledger.size));
+    MU_TRY(mu_health_shrink(group->health, min_size, called_ns, &roster->endpoint,
+                            roster->parent_ranks, &count));
+    mu_roster_fill(roster, group, count);
     return mu_group_start_child(&group->traits, group->rendezvous, roster, child);
 }
 
 muster_status muster_group_shrink(muster_group *group, int min_size, muster_group **survivors) {
-    mu_roster roster = MU_EMPTY_ROSTER;
+    mu_roster roster = {0};
     if (!survivors)
         return mu_error(MUSTER_ERR_INVALID, "the place for the survivors is NULL");
     *survivors = NULL;

@@ -2,54 +2,24 @@
 #include "group/swap.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
-typedef struct choice {
-    mu_card card;
-    int32_t rank;
-    int32_t color;
-    int64_t key;
-} choice;
-
-static int compare_keys(const void *left, const void *right) {
-    const choice *a = left;
-    const choice *b = right;
-    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
-}
-
-/* Fills the roster with those of this rank's color, by key. */
-static muster_status swap_cards(muster_group *group, choice own, mu_roster *roster) {
-    int size = group->ledger.size;
-    MU_TRY(mu_roster_reserve(roster, size));
-    if (own.color != MUSTER_NO_COLOR)
-        MU_TRY(mu_roster_open_door(roster, group));
-    own.card = roster->door.card;
-    choice *all = calloc(size, sizeof *all);
-    if (!all)
-        return mu_out_of_memory();
-    muster_status status =
-        mu_health_all_gather(group->health, NULL, size, MU_KEY_SPLIT, &own, sizeof own, all);
-    qsort(all, size, sizeof *all, compare_keys);
-    for (const choice *next = all; next < all + size && status == MUSTER_OK; next++) {
-        if (next->color == own.color)
-            mu_roster_add(roster, group, next->rank, &next->card);
-    }
-    free(all);
-    return status;
-}
-
-static muster_status split(mu_swap *swap, choice own, mu_roster *roster, muster_group **child) {
+static muster_status split(mu_swap *swap, int color, int key, mu_roster *roster,
+                           muster_group **child) {
     muster_group *group = swap->group;
+    int count = 0;
     mu_traits traits;
     mu_text name = mu_traits_inherit(&traits, group);
-    mu_text_add(&name, "split%" PRIu64 ".%d", swap->op.sequence, own.color);
+    mu_text_add(&name, "split%" PRIu64 ".%d", swap->op.sequence, color);
     MU_TRY(mu_swap_await(swap));
-    MU_TRY(swap_cards(group, own, roster));
-    if (own.color != MUSTER_NO_COLOR)
+    MU_TRY(mu_roster_reserve(roster, group->ledger.size));
+    MU_TRY(mu_health_split(group->health, &swap->op, color, key, &roster->endpoint,
+                           roster->parent_ranks, &count));
+    mu_roster_fill(roster, group, count);
+    if (color != MUSTER_NO_COLOR)
         MU_TRY(mu_group_create_child(&traits, group->rendezvous, roster, child));
     muster_status status = MUSTER_OK;
     if (group->gpu)
-        status = mu_gpu_split(group->gpu, *child ? (*child)->gpu : NULL, own.color, roster->rank);
+        status = mu_gpu_split(group->gpu, *child ? (*child)->gpu : NULL, color, roster->rank);
     if (*child && status != MUSTER_OK) {
         mu_group_discard(*child);
         *child = NULL;
@@ -58,7 +28,7 @@ static muster_status split(mu_swap *swap, choice own, mu_roster *roster, muster_
 }
 
 muster_status muster_group_split(muster_group *group, int color, int key, muster_group **child) {
-    mu_roster roster = MU_EMPTY_ROSTER;
+    mu_roster roster = {0};
     mu_swap swap;
     if (!child)
         return mu_error(MUSTER_ERR_INVALID, "the place for the child is NULL");
@@ -68,8 +38,7 @@ muster_status muster_group_split(muster_group *group, int color, int key, muster
     if (color < MUSTER_NO_COLOR)
         return mu_error(MUSTER_ERR_INVALID, "color %d is negative, and not MUSTER_NO_COLOR", color);
     mu_swap_begin(&swap, group, (mu_signature){.kind = MU_SPLIT});
-    muster_status status = split(
-        &swap, (choice){.rank = group->ledger.rank, .color = color, .key = key}, &roster, child);
+    muster_status status = split(&swap, color, key, &roster, child);
     mu_roster_free(&roster);
     return mu_swap_end(&swap, status);
 }

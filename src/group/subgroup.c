@@ -1,4 +1,4 @@
-/* Children that only their members create. The cards are swapped in the background, so that ranks
+/* Children that only their members create. The ranks meet in the background, so that ranks
  * may create overlapping subgroups in any order. */
 #include "base/hash.h"
 #include "group/mixed.h"
@@ -6,53 +6,49 @@
 
 #include <stdlib.h>
 
-typedef struct member {
-    mu_card card;
-    uint64_t list_digest;
-    int64_t place; /* in the list */
-} member;
-
 typedef struct gathering {
     mu_swap swap;
     mu_roster roster;
     uint64_t key;
-    member own;
+    uint64_t list_digest;
+    uint64_t *digests; /* each member's */
+    int place;         /* in the list */
     int length;
-    member *members;
     int sorted[]; /* the swap goes by the set, so that lists in different orders still meet */
 } gathering;
 
 static void free_gathering(gathering *self) {
     mu_roster_free(&self->roster);
-    free(self->members);
+    free(self->digests);
     free(self);
 }
 
-static muster_status swap_cards(gathering *self, muster_group *child) {
+/* The all-gather also tells that each member's endpoint is open. */
+static muster_status compare_lists(gathering *self, muster_group *child) {
     muster_group *parent = self->swap.group;
+    mu_roster *roster = &self->roster;
     MU_TRY(mu_swap_await(&self->swap));
-    MU_TRY(mu_roster_open_door(&self->roster, parent));
-    self->own.card = self->roster.door.card;
-    mu_health_listen(child->health, &self->roster.door);
-    MU_TRY(mu_health_all_gather(parent->health, self->sorted, self->length, self->key, &self->own,
-                                sizeof self->own, self->members));
+    MU_TRY(mu_local_endpoint_open_child(&roster->endpoint, parent->health, MU_SUBGROUP_CHILD,
+                                        self->key));
+    mu_health_attach(child->health, &roster->endpoint);
+    MU_TRY(mu_health_all_gather(parent->health, self->sorted, self->length, self->key,
+                                &self->list_digest, sizeof self->list_digest, self->digests));
     for (int i = 0; i < self->length; i++) {
-        const member *next = &self->members[i];
-        if (next->list_digest != self->own.list_digest ||
-            (uint64_t)next->place >= (uint64_t)self->length)
+        if (self->digests[i] != self->list_digest)
             return mu_ledger_fail(
                 &parent->ledger, MUSTER_ERR_MISMATCH,
                 "rank %d and rank %d listed a subgroup's ranks in different orders",
                 self->sorted[i], parent->ledger.rank);
-        self->roster.cards[next->place] = next->card;
+        roster->peers[i] =
+            mu_local_endpoint_sibling(&roster->endpoint, parent->health, child->parent_ranks[i]);
     }
-    mu_health_adopt_cards(child->health, self->roster.cards);
+    mu_health_meet(child->health, roster->peers, parent->health);
     return MUSTER_OK;
 }
 
 static void meet(muster_group *child, void *arg) {
     gathering *self = arg;
-    muster_status status = mu_swap_end(&self->swap, swap_cards(self, child));
+    muster_status status = mu_swap_end(&self->swap, compare_lists(self, child));
     if (status != MUSTER_OK)
         mu_ledger_fail(&child->ledger, status, "%s", muster_last_error());
     free_gathering(self);
@@ -62,8 +58,8 @@ static muster_status read_list(gathering *self, const muster_group *group, const
     int *sorted = self->sorted;
     memcpy(sorted, ranks, self->length * sizeof *ranks);
     qsort(sorted, self->length, sizeof *sorted, mu_compare_ranks);
-    self->own.place = -1;
-    self->own.list_digest = mu_hash_bytes(0, ranks, self->length * sizeof *ranks);
+    self->place = -1;
+    self->list_digest = mu_hash_bytes(0, ranks, self->length * sizeof *ranks);
     for (int i = 0; i < self->length; i++) {
         if (sorted[i] < 0 || sorted[i] >= group->ledger.size)
             return mu_error(MUSTER_ERR_INVALID, "there is no rank %d in a group of %d", sorted[i],
@@ -71,9 +67,9 @@ static muster_status read_list(gathering *self, const muster_group *group, const
         if (i > 0 && sorted[i] == sorted[i - 1])
             return mu_error(MUSTER_ERR_INVALID, "rank %d is listed twice", sorted[i]);
         if (ranks[i] == group->ledger.rank)
-            self->own.place = i;
+            self->place = i;
     }
-    if (self->own.place < 0)
+    if (self->place < 0)
         return mu_error(MUSTER_ERR_INVALID, "rank %d is not in the list, and only members call",
                         group->ledger.rank);
     return MUSTER_OK;
@@ -101,15 +97,15 @@ static muster_status create_child(gathering *self, muster_group *group, const in
                                   muster_group **child) {
     mu_traits traits;
     mu_text name = mu_traits_inherit(&traits, group);
-    mu_text_add(&name, "sub%04x", (unsigned)(self->own.list_digest & 0xffff));
+    mu_text_add(&name, "sub%04x", (unsigned)(self->list_digest & 0xffff));
     if (mu_op_is_over(&self->swap.op))
         return mu_group_refuse(group, NULL);
-    self->members = calloc(self->length, sizeof *self->members);
-    if (!self->members)
+    self->digests = calloc(self->length, sizeof *self->digests);
+    if (!self->digests)
         return mu_out_of_memory();
     MU_TRY(mu_roster_reserve(&self->roster, self->length));
     MU_TRY(choose_key(self, group));
-    MU_TRY(mu_group_create(&traits, group->rendezvous, (int)self->own.place, self->length, child));
+    MU_TRY(mu_group_create(&traits, group->rendezvous, self->place, self->length, child));
     (*child)->parent_ranks = memcpy(self->roster.parent_ranks, ranks, self->length * sizeof *ranks);
     self->roster.parent_ranks = NULL;
     (*child)->meet = meet;
@@ -130,7 +126,6 @@ muster_status muster_group_subgroup(muster_group *group, const int *ranks, int l
     gathering *self = calloc(1, sizeof *self + length * sizeof *ranks);
     if (!self)
         return mu_ledger_fail_here(&group->ledger, mu_out_of_memory());
-    self->roster = MU_EMPTY_ROSTER;
     self->length = length;
     muster_status status = read_list(self, group, ranks);
     if (status == MUSTER_OK) {

@@ -1,5 +1,6 @@
-/* An operation during which the ranks swap cards over their control links: split, subgroup, grow.
- * It is pending in the ledger meanwhile, so it has a deadline and a diagnosis like any other. */
+/* An operation during which the ranks settle on a child over their control links: split, subgroup,
+ * grow. It is pending in the ledger meanwhile, so it has a deadline and a diagnosis like any other.
+ */
 #ifndef MU_GROUP_SWAP_H
 #define MU_GROUP_SWAP_H
 

@@ -30,15 +30,12 @@ static bool is_new(survey *self, uint64_t id) {
     return true;
 }
 
-static void visit_reports(survey *self, int file) {
-    mu_inspected_group group;
+static void visit_ranks(survey *self, int file, off_t start, mu_inspected_group group) {
     mu_inspected_rank rank;
-    if (pread(file, &group, sizeof group, 0) != sizeof group || !is_new(self, group.id))
-        return;
     TERMINATE(group.name);
     TERMINATE(group.error);
     for (int index = 0; index < group.size; index++) {
-        off_t at = (off_t)(sizeof group + index * sizeof rank);
+        off_t at = start + (off_t)(index * sizeof rank);
         if (pread(file, &rank, sizeof rank, at) != sizeof rank)
             return;
         TERMINATE(rank.host);
@@ -49,6 +46,16 @@ static void visit_reports(survey *self, int file) {
                                           (int)rank.pid, rank.state, rank.operation,
                                           rank.elapsed_ms, rank.waits_for, group.error},
                     self->arg);
+    }
+}
+
+static void visit_reports(survey *self, int file) {
+    mu_inspected_group group;
+    for (off_t at = 0; pread(file, &group, sizeof group, at) == sizeof group && group.size > 0 &&
+                       group.size <= INT32_MAX;
+         at += (off_t)(sizeof group + group.size * sizeof(mu_inspected_rank))) {
+        if (is_new(self, group.id))
+            visit_ranks(self, file, at + (off_t)sizeof group, group);
     }
 }
 

@@ -1,17 +1,17 @@
 /* A shrink in which one rank is left alone with the list that its coordinator proposed. It cannot
  * tell that from a partition, across which the others go on with another list. */
-#include "health/links.h"
+#include "control/control.h"
 #include "support/job.h"
 
 #include <signal.h>
 
 __typeof__(mu_links_send) __real_mu_links_send, __wrap_mu_links_send;
 
-void __wrap_mu_links_send(mu_links *links, int peer, const mu_note *note) {
-    __real_mu_links_send(links, peer, note);
-    if (links->rank != 0 || note->type != MU_NOTE_PROPOSE)
+void __wrap_mu_links_send(mu_control *control, int rank, const mu_note *note) {
+    __real_mu_links_send(control, rank, note);
+    if (control->rank != 0 || note->type != MU_NOTE_PROPOSE)
         return;
-    mu_links_flush(links);
+    mu_peers_flush(control->node);
     job_mark_victim(2);
     kill(job_pid(2), SIGKILL);
     job_raise(SIGKILL);

@@ -1,7 +1,8 @@
 /* Connections that are no rank's, and what a killed job leaves behind. */
 #include "base/clock.h"
 #include "base/fork.h"
-#include "health/notes.h"
+#include "base/socket.h"
+#include "control/notes.h"
 #include "support/job.h"
 
 #include <dirent.h>
@@ -15,7 +16,7 @@
 #include <unistd.h>
 
 /* A rank that hosts no store has one listening TCP socket. */
-static mu_address own_door(void) {
+static mu_address own_listener(void) {
     for (int fd = 0; fd < 1024; fd++) {
         int listens = 0;
         mu_address address;
@@ -27,9 +28,9 @@ static mu_address own_door(void) {
 }
 
 static void check_dropped_unanswered(const void *greeting, size_t length) {
-    mu_address door = own_door();
+    mu_address listener = own_listener();
     char byte = 0;
-    int fd = mu_tcp_connect(&door, MU_NEVER, -1);
+    int fd = mu_tcp_connect(&listener, MU_NEVER, -1);
     CHECK(fd >= 0 && mu_socket_send(fd, greeting, length, MU_NEVER, -1));
     CHECK(mu_socket_wait(fd, POLLIN, MU_NEVER, -1) && recv(fd, &byte, 1, 0) <= 0);
     mu_fd_close(&fd);
@@ -39,17 +40,19 @@ RANKS_TEST(a_control_link_demands_the_secret, 2) {
     struct {
         mu_note_header header;
         mu_hello hello;
-    } no_secret = {{sizeof(mu_hello), MU_NOTE_HELLO}, {.version = MU_LINK_VERSION}};
+    } no_secret = {{.length = sizeof(mu_hello), .type = MU_NOTE_HELLO},
+                   {.version = MU_PROTOCOL_VERSION}};
     muster_group *group = job_open(NULL);
     int silent[200];
     for (size_t i = 0; rank == 1 && i < MU_LENGTH(silent); i++) {
-        mu_address door = own_door();
-        silent[i] = mu_tcp_connect(&door, MU_NEVER, -1);
+        mu_address listener = own_listener();
+        silent[i] = mu_tcp_connect(&listener, MU_NEVER, -1);
     }
     if (rank == 1) {
         check_dropped_unanswered(&no_secret, sizeof no_secret);
         check_dropped_unanswered("GET / HTTP/1.1\r\n\r\n", 18);
-        check_dropped_unanswered(&(mu_note_header){0, MU_NOTE_VERDICT}, sizeof(mu_note_header));
+        check_dropped_unanswered(&(mu_note_header){.type = MU_NOTE_VERDICT},
+                                 sizeof(mu_note_header));
         CHECK(mu_socket_wait(silent[0], POLLIN, MU_NEVER, -1));
     }
     CHECK_OK(muster_barrier(group, NULL));

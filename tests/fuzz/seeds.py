@@ -43,6 +43,10 @@ def store_replies() -> list[bytes]:
     ]
 
 
+HELLO, LINKED, GONE, VERDICT, SUSPECT, ALIVE, MAIL, TOPIC, QUESTION, ANSWER = 0, *range(4, 13)
+JOIN, PROPOSE, ACCEPT, COMMIT, JOINERS, UNDECIDED, COMPLETED, INFORMED = range(13, 21)
+
+
 def note(link: int, kind: int, body: bytes) -> bytes:
     given = body.rstrip(b"\0")
     return bytes([link, kind, len(body), len(given)]) + given
@@ -53,25 +57,34 @@ def signature(kind: int, count: int = 0) -> bytes:
 
 
 def frame(link: int, serial: int, kind: int, size: int) -> bytes:
-    return note(link, 5, number(0) + signature(0, size) + pack("<qii", kind << 56, serial, 0))
+    return note(link, TOPIC, number(0) + signature(0, size) + pack("<qii", kind << 56, serial, 0))
 
 
 def answer(rank: int, kind: int, peer: int) -> bytes:
     call = signature(kind, rank) + pack("<qqi4B", 1, 0, peer, 1, 0, 1, 0)
-    return note(rank, 7, pack("<qiiq", 1, rank, -1, 0) + 3 * call + number(0))
+    return note(rank, ANSWER, pack("<qiiqq", 1, rank, -1, 0, 0) + 3 * call + number(0))
 
 
 def control() -> list[bytes]:
-    calls_shrink, card, motion = 0x40, bytes(96), pack("<3q", 0, 1, 1 << 50)
-    survivors, joins = motion + card + number(1), motion + card
-    rank_0_is_lost = note(2 | calls_shrink, 2, pack("<iiq", 0, 3, 0))
+    calls_grow, calls_shrink, time_passes = 0x08, 0x40, 0x80
+    motion, suspicion = pack("<qiiq", 0, 0, 1, 1 << 50), pack("<iiq", 0, 0, 1)
+    rank_0_is_lost = note(2 | calls_shrink, GONE, pack("<ihh48x", 0, 3, 0))
+    rank_0_is_accused = note(2, GONE, pack("<ihhq40x", 0, 3, 1, 1 << 30))
+    aborted = note(3, VERDICT, pack("<i96x", 7) + b"why")
     conversations = [
-        [note(1, 0, bytes(16) + pack("<ii", 1, 2) + card), note(1, 6, pack("<3q", 2, 1, 1))],
+        [
+            note(1, HELLO, bytes(16) + pack("<iiq", 2, 1, 2)),
+            note(2, QUESTION, pack("<3q", 2, 1, 1)),
+        ],
         [answer(0, 1, 2), answer(2, 1, 0), answer(3, 4, 0)],
-        [note(calls_shrink, 9, survivors), note(0, 11, survivors)],
-        [rank_0_is_lost, *(note(r, kind, joins) for kind in (8, 10) for r in (2, 3))],
+        [note(calls_shrink, PROPOSE, motion), note(0, COMMIT, pack("<qiiq", 0, 0, 4, 0))],
+        [rank_0_is_lost, *(note(r, kind, motion) for kind in (JOIN, ACCEPT) for r in (2, 3))],
+        [note(2, SUSPECT, suspicion), rank_0_is_accused, note(3 | time_passes, ALIVE, suspicion)],
+        [note(calls_grow, JOINERS, number(1) + bytes(112)), aborted, note(0, COMPLETED, number(1))],
+        [note(0, UNDECIDED, number(1)), note(0, INFORMED, bytes([8, 0, 1, 8]))],
+        [note(0, LINKED, bytes(112)), note(0, MAIL, number(7))],
         [frame(2, 1, 1, 0), frame(2, 0, 0, 0), frame(2, 2, 4, 0), frame(2, 3, 5, 0)],
-        [note(3, 5, number(1) + b"\1no UCX"), note(3, 3, pack("<i96x", 7) + b"why")],
+        [note(3, TOPIC, number(1) + b"\1no UCX"), aborted],
     ]
     return [b"".join(notes) for notes in conversations]
 

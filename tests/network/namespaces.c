@@ -97,6 +97,10 @@ void namespaces_cut(char machine) {
     CHECK(ip(switches, "link set port%d-0 nomaster\n", machine - 'a'));
 }
 
+void namespaces_heal(char machine) {
+    CHECK(ip(switches, "link set port%d-0 master switch0\n", machine - 'a'));
+}
+
 uint64_t namespaces_bytes_sent(const char *interface) {
     struct ifaddrs *all = NULL;
     uint64_t bytes = 0;

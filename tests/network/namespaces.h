@@ -17,6 +17,7 @@ void namespaces_enter(char machine);
 void namespaces_bridge(char machine);
 /* Unplugs the machine's eth0 at the switch, so that its packets vanish. */
 void namespaces_cut(char machine);
+void namespaces_heal(char machine);
 /* By this machine. */
 uint64_t namespaces_bytes_sent(const char *interface);
 

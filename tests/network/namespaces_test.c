@@ -114,6 +114,25 @@ TEST(after_a_cut_only_the_majority_goes_on) {
     run(NAMESPACES_FIRST_V4, survive_partition);
 }
 
+/* TCP tries again after 6.2 s and then after 12.6 s, which is past the limit of 11 s. */
+static void sit_out_an_outage(muster_group *group, int rank) {
+    job_sync();
+    if (rank == 0) {
+        namespaces_cut('b');
+        test_sleep_ms(7000);
+        namespaces_heal('b');
+        test_sleep_ms(4500);
+    }
+    job_sync();
+    check_sum(group, 1);
+    CHECK_OK(muster_group_close(group));
+}
+
+TEST(an_outage_shorter_than_the_liveness_limit_loses_nobody) {
+    setenv("MUSTER_LIVENESS_MS", "11000", 1);
+    run(NAMESPACES_FIRST_V4, sit_out_an_outage);
+}
+
 /* The control links are on eth1 and stay whole, and UCX's first connection gets no answer. */
 static void send_into_the_void(muster_group *group, int rank) {
     const muster_call *briefly = MUSTER_CALL(.timeout_ms = 1000);

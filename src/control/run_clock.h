@@ -1,0 +1,32 @@
+/* The time for which this process has been running. It stands still while the process is stopped,
+ * so a job that is suspended and resumed misses no deadline, and takes nobody for silent.
+ *
+ * A pause shows as a reading that comes much later than it was planned. */
+#ifndef MU_CONTROL_RUN_CLOCK_H
+#define MU_CONTROL_RUN_CLOCK_H
+
+#include <stdint.h>
+
+#define MU_PAUSES_KEPT 16
+
+typedef struct mu_pause {
+    int64_t ended_ns; /* on the system's clock */
+    int64_t total_ns; /* of this pause and all before it */
+} mu_pause;
+
+typedef struct mu_run_clock {
+    int64_t now;
+    int64_t system_ns;  /* the last reading */
+    int64_t planned_ns; /* the next is due by then; 0: there is no plan */
+    int64_t paused_ns;
+    int pause_count;
+    mu_pause pauses[MU_PAUSES_KEPT];
+} mu_run_clock;
+
+void mu_run_clock_advance(mu_run_clock *clock, int64_t system_ns);
+/* What the clock showed at an earlier time of the system's. */
+int64_t mu_run_clock_at(const mu_run_clock *clock, int64_t system_ns);
+/* The length of the pauses since it showed `since`. */
+int64_t mu_run_clock_paused_since(const mu_run_clock *clock, int64_t since);
+
+#endif

@@ -1,0 +1,66 @@
+/* Shows the ledger's operations to the control plane. */
+#include "health/state.h"
+
+mu_pending mu_pending_of(const mu_op *op, int64_t now) {
+    bool awaited = op->awaited || (op->parent && op->parent->awaited);
+    bool blocks =
+        !op->has_handle || mu_op_on_device(op) || (awaited && op->ledger->progress.drivers > 0);
+    return (mu_pending){.call = {.signature = op->signature,
+                                 .sequence = op->sequence,
+                                 .age_ns = now - op->posted_ns,
+                                 .peer = op->peer,
+                                 .exists = true,
+                                 .checked = op->host.finished,
+                                 .blocks = blocks},
+                        .record = op->record,
+                        .posted_ns = op->posted_ns,
+                        .timeout_ns = op->timeout_ns};
+}
+
+static bool next_pending(void *self, void **cursor, mu_pending *pending) {
+    mu_ledger *ledger = self;
+    mu_list *item = *cursor ? ((mu_list *)*cursor)->next : ledger->pending.next;
+    if (item == &ledger->pending)
+        return false;
+    mu_op *op = MU_CONTAINER(item, mu_op, in_ledger);
+    *cursor = item;
+    mu_ledger_stamp(op);
+    *pending = mu_pending_of(op, mu_rough_now(&ledger->clock));
+    return true;
+}
+
+static mu_call call_of_record(const mu_record *record, int64_t now) {
+    return (mu_call){.signature = record->signature,
+                     .sequence = record->sequence,
+                     .age_ns = now - record->ended_ns,
+                     .peer = record->peer,
+                     .exists = true};
+}
+
+static void recall(void *self, uint64_t sequence, mu_call *last, mu_call *asked) {
+    const mu_ledger *ledger = self;
+    int64_t now = mu_now();
+    uint64_t kept = MU_MIN(ledger->recorder.written, MU_RECORD_COUNT);
+    for (uint64_t back = 0; back < kept; back++) {
+        const mu_record *record =
+            &ledger->recorder.records[(ledger->recorder.written - back) % MU_RECORD_COUNT];
+        if (!last->exists && record->state >= MU_DONE)
+            *last = call_of_record(record, now);
+        if (!asked->exists && mu_kinds[record->signature.kind].collective &&
+            record->sequence == sequence)
+            *asked = call_of_record(record, now);
+    }
+}
+
+mu_calls mu_calls_of(mu_ledger *ledger) {
+    return (mu_calls){.self = ledger,
+                      .next = next_pending,
+                      .recall = recall,
+                      .collectives_posted = ledger->collectives_posted,
+                      .last_record = ledger->recorder.written,
+                      .timeout_ns = ledger->timeout_ns,
+                      .label = ledger->label,
+                      .peers = ledger->peers,
+                      .set_up = ledger->set_up,
+                      .formed = ledger->formed};
+}
