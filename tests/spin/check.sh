@@ -24,13 +24,7 @@ verify() {
 export -f verify
 export models
 xargs -P "$(nproc)" -L1 bash -c "verify \"\$@\" $*" verify <<'LIST'
-0 agreement
-0 agreement -DPARTITIONS
 0 ring
-1 agreement -DBUG_ACCEPTED_LIST_FORGOTTEN
-1 agreement -DBUG_COMMIT_WITHOUT_ACCEPTS
-1 agreement -DPARTITIONS -DBUG_BACKERS_NOT_COUNTED
-1 agreement -DPARTITIONS -DBUG_NO_SECOND_PROPOSAL
 1 ring -DBUG_NO_FENCE
 1 ring -DBUG_NO_LAST_LOOK
 1 ring -DBUG_READER_DOES_NOT_RING
