@@ -1,6 +1,6 @@
 /* What the files of the GPU backend share.
  *
- * A lane is a communicator with a side stream, a queue and a thread. A group has one for its
+ * A lane is a communicator with a side stream, a queue and a job. A group has one for its
  * collectives, one for each direction of each pair in use, and one for transfers to oneself. A task
  * is one launch on a lane. Where all ranks share a GPU, ipc/ takes the communicators' place.
  *
@@ -100,7 +100,8 @@ struct mu_lane {
     mu_word_page *word_pages;
 
     mu_bell bell;
-    mu_thread thread;
+    mu_job job;
+    bool is_served; /* the job will look at the lane again before it returns */
     mu_thread rescuer;
     bool defers_exit; /* from when the group stops; without it, nothing is freed */
     enum { MU_LANE_RUNNING, MU_LANE_FREEING, MU_LANE_ENDED } _Atomic end;
@@ -232,6 +233,8 @@ mu_nccl_comm *mu_split_take(mu_gpu *child);
 
 /* Without the lock; makes it if need be. */
 muster_status mu_lane_get(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane);
+/* With the lock, after any change that the lane's thread must see. Gives an idle lane a thread. */
+void mu_lane_wake(mu_lane *lane);
 /* With the lock, which it drops meanwhile, and only on the lane's threads. */
 void mu_lane_sleep(mu_lane *lane, int64_t deadline);
 /* With the lock: whether a task may be queued behind those in flight. */

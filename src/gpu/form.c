@@ -182,7 +182,7 @@ static muster_status connect_lanes(mu_gpu *gpu) {
     mu_ledger_lock(ledger);
     gpu->agreed = true;
     MU_LIST_EACH(node, &gpu->lanes)
-        mu_bell_ring_fenced(&MU_CONTAINER(node, mu_lane, link)->bell);
+        mu_lane_wake(MU_CONTAINER(node, mu_lane, link));
     mu_ledger_unlock(ledger);
     if (gpu->layout->on_message)
         mu_health_subscribe(gpu->health, MU_TOPIC_GPU, gpu->layout->on_message, gpu);

@@ -15,7 +15,7 @@ static void stop_lane(mu_lane *lane) {
     lane->defers_exit = mu_exit_defer();
     MU_LIST_EACH(node, &lane->queue)
         mu_order_settle(&MU_CONTAINER(node, mu_task, link)->use.turn);
-    mu_bell_ring_fenced(&lane->bell);
+    mu_lane_wake(lane);
 }
 
 void mu_gpu_stop_lanes(mu_gpu *gpu) {

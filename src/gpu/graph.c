@@ -40,7 +40,7 @@ static muster_status tie_to_capture(mu_lane *lane, mu_graph *graph, const mu_cap
     mu_ledger_lock(lane->gpu->ledger);
     graph->capture_id = status == MUSTER_OK ? capture->id : UINT64_MAX;
     mu_list_append(&lane->graphs, &graph->link);
-    mu_bell_ring_fenced(&lane->bell);
+    mu_lane_wake(lane);
     mu_ledger_unlock(lane->gpu->ledger);
     return status;
 }

@@ -1,4 +1,5 @@
-/* Making lanes, and the thread of each: it does whatever may have to wait for a peer. */
+/* Making lanes, and the job of each: it does whatever may have to wait for a peer. "The lane's
+ * thread" is the pool's thread that runs it. An idle lane has none. */
 #include "gpu/backend.h"
 
 #include "gpu/exit.h"
@@ -8,8 +9,17 @@
 
 /* No bell rings when another lane's turn is settled, or a call has been checked. */
 #define HELD_BACK_NAP_NS MU_MS
+/* An idle lane keeps its thread for this long. */
+#define LINGER_NS (100 * MU_MS)
 
 int mu_most_in_flight = 128;
+
+void mu_lane_wake(mu_lane *lane) {
+    mu_bell_ring_fenced(&lane->bell);
+    if (!lane->is_served)
+        (void)mu_job_schedule(&lane->job);
+    lane->is_served = true;
+}
 
 void mu_lane_sleep(mu_lane *lane, int64_t deadline) {
     uint32_t ticket = mu_bell_arm(&lane->bell);
@@ -30,7 +40,7 @@ bool mu_lane_has_room(const mu_lane *lane) {
 void mu_lane_leave(mu_lane *lane) {
     lane->busy = false;
     if (!mu_list_empty(&lane->queue) || lane->gpu->stopping)
-        mu_bell_ring_fenced(&lane->bell);
+        mu_lane_wake(lane);
 }
 
 void mu_lane_break(mu_lane *lane, muster_status status) {
@@ -93,6 +103,20 @@ static void run_split(mu_lane *lane, mu_task *task) {
     mu_ledger_unlock(lane->gpu->ledger);
 }
 
+/* Up to NCCL 2.26, a call leaves pointers to its thread's state in the communicator. */
+static bool is_tied_to_thread(const mu_lane *lane) {
+    return mu_lane_uses_nccl(lane) && lane->gpu->has_nccl &&
+           lane->gpu->nccl.quirks.thread_local_jobs;
+}
+
+/* Sleeps as mu_lane_sleep does. Returns false if nothing has come, and the thread may go. */
+static bool linger(mu_lane *lane) {
+    int64_t deadline = is_tied_to_thread(lane) ? MU_NEVER : mu_now() + LINGER_NS;
+    mu_lane_sleep(lane, deadline);
+    return mu_now() < deadline || !mu_list_empty(&lane->queue) || !mu_list_empty(&lane->graphs);
+}
+
+/* Until the group stops or the lane is idle. */
 static void serve(mu_lane *lane) {
     mu_ledger *ledger = lane->gpu->ledger;
     for (int64_t next_watch = 0; !lane->gpu->stopping;) {
@@ -109,8 +133,12 @@ static void serve(mu_lane *lane) {
             mu_ledger_unlock(ledger);
             task->op ? mu_task_submit(task, partner) : run_split(lane, task);
             mu_ledger_lock(ledger);
-        } else if (!mu_ipc_await_turn(lane, has_graphs ? next_watch : MU_NEVER)) {
-            mu_lane_sleep(lane, has_graphs ? next_watch : MU_NEVER);
+        } else if (mu_ipc_await_turn(lane, has_graphs ? next_watch : MU_NEVER)) {
+            continue;
+        } else if (has_graphs) {
+            mu_lane_sleep(lane, next_watch);
+        } else if (!linger(lane)) {
+            return;
         }
     }
 }
@@ -130,30 +158,27 @@ static muster_status set_up(mu_lane *lane) {
     return shakes_hands(gpu, lane->kind) ? gpu->layout->shake_hands(lane) : MUSTER_OK;
 }
 
-static muster_status enter_and_set_up(mu_lane *lane, bool *pushed) {
-    mu_gpu *gpu = lane->gpu;
-    if (gpu->stopping)
-        return MUSTER_ERR_ABORTED;
+static muster_status enter(mu_gpu *gpu, bool *pushed) {
     MU_TRY(mu_gpu_need_context(gpu));
     MU_TRY(mu_cuda_enter(&gpu->cuda, pushed));
     mu_cuda_relax(&gpu->cuda);
-    muster_status status = set_up(lane);
-    mu_exit_watch();
-    return status;
+    return MUSTER_OK;
 }
 
-static void *run_lane(void *arg) {
-    mu_lane *lane = arg;
+static void begin(mu_lane *lane, bool *pushed) {
     mu_gpu *gpu = lane->gpu;
     mu_ledger *ledger = gpu->ledger;
-    bool pushed = false;
     mu_ledger_lock(ledger);
     while (!gpu->agreed && !gpu->stopping)
         mu_lane_sleep(lane, MU_NEVER);
     lane->busy = true;
     mu_ledger_unlock(ledger);
 
-    muster_status status = enter_and_set_up(lane, &pushed);
+    muster_status status = gpu->stopping ? MUSTER_ERR_ABORTED : enter(gpu, pushed);
+    if (status == MUSTER_OK) {
+        status = set_up(lane);
+        mu_exit_watch();
+    }
     if (status != MUSTER_OK)
         mu_lane_break(lane, status);
 
@@ -162,18 +187,45 @@ static void *run_lane(void *arg) {
         lane->state = MU_LANE_READY;
     mu_lane_leave(lane);
     mu_ledger_wake(ledger);
-    serve(lane);
     mu_ledger_unlock(ledger);
+}
 
+static void resume(mu_lane *lane, bool *pushed) {
+    muster_status status = enter(lane->gpu, pushed);
+    if (status != MUSTER_OK)
+        mu_lane_break(lane, status);
+}
+
+static void end(mu_lane *lane, bool pushed) {
     bool defers_exit = lane->defers_exit;
     bool freed = defers_exit && mu_lane_tear_down(lane);
-    mu_cuda_leave(&gpu->cuda, pushed && freed);
+    mu_cuda_leave(&lane->gpu->cuda, pushed && freed);
     lane->end = MU_LANE_ENDED;
     if (freed)
-        mu_ledger_release(ledger);
+        mu_ledger_release(lane->gpu->ledger);
     if (defers_exit)
         mu_exit_allow();
-    return NULL;
+}
+
+static void run_lane(void *arg) {
+    mu_lane *lane = arg;
+    mu_gpu *gpu = lane->gpu;
+    bool pushed = false;
+    if (lane->state == MU_LANE_NEW)
+        begin(lane, &pushed);
+    else if (gpu->has_context)
+        resume(lane, &pushed);
+
+    mu_ledger_lock(gpu->ledger);
+    serve(lane);
+    bool is_ending = gpu->stopping;
+    lane->is_served = is_ending;
+    mu_ledger_unlock(gpu->ledger);
+
+    if (is_ending)
+        end(lane, pushed);
+    else
+        mu_cuda_leave(&gpu->cuda, pushed);
 }
 
 static _Atomic(mu_lane *) *slot_of(mu_gpu *gpu, mu_lane_kind kind, int peer) {
@@ -209,20 +261,20 @@ static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
     return lane;
 }
 
-/* The thread's first act is to take the lock, which is held here. */
+/* With the lock. A lane that gets no thread stays, for the next free one to tear it down. */
 static muster_status start_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
     if (gpu->stopping)
         return mu_gpu_refuse_stopped(gpu);
+    MU_TRY(mu_pool_prepare(MU_THREAD_LANE));
     mu_lane *lane = allocate_lane(gpu, kind, peer);
     if (!lane)
         return mu_out_of_memory();
-    muster_status status = mu_thread_start(&lane->thread, "muster-lane", run_lane, lane);
-    if (status != MUSTER_OK) {
-        free(lane);
-        return status;
-    }
+    lane->job = mu_ledger_job(gpu->ledger, MU_THREAD_LANE, run_lane, lane);
     mu_list_append(&gpu->lanes, &lane->link);
     *slot_of(gpu, kind, peer) = lane;
+    lane->is_served = true;
+    if (!mu_job_schedule(&lane->job))
+        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot start thread muster-lane");
     return MUSTER_OK;
 }
 
@@ -236,14 +288,13 @@ muster_status mu_lane_get(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **la
     muster_status status = absent ? start_lane(gpu, kind, peer) : MUSTER_OK;
     *lane = find_lane(gpu, kind, peer);
     mu_ledger_unlock(gpu->ledger);
-    if (!absent || status != MUSTER_OK)
+    if (!absent || !*lane)
         mu_ledger_release(gpu->ledger);
-    return status;
+    return status != MUSTER_OK && *lane ? mu_ledger_fail_here(gpu->ledger, status) : status;
 }
 
 void mu_lane_free(mu_lane *lane) {
     const mu_cuda *cuda = &lane->gpu->cuda;
-    mu_thread_detach(&lane->thread);
     MU_LIST_EACH(node, &lane->spare) {
         mu_task *task = MU_CONTAINER(node, mu_task, link);
         if (task->ready)

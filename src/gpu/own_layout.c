@@ -25,7 +25,7 @@ static void on_message(void *arg, int peer, const void *data, size_t length) {
     if (!lane->has_id)
         memcpy(&lane->id, data, length);
     lane->has_id = true;
-    mu_bell_ring_fenced(&lane->bell);
+    mu_lane_wake(lane);
     mu_ledger_unlock(gpu->ledger);
 }
 

@@ -20,7 +20,7 @@ static bool land(mu_task *task) {
     mu_list_remove(&task->link);
     task->lane->flying_count--;
     if (!mu_list_empty(&task->lane->queue))
-        mu_bell_ring_fenced(&task->lane->bell);
+        mu_lane_wake(task->lane);
     mu_task_finish(task);
     mu_task_drop(task);
     return true;

@@ -36,7 +36,7 @@ void mu_task_hand_over(mu_task *task) {
     task->use.handed_over = true;
     if (!task->lane->gpu->stopping && !task->lane->gpu->ipc)
         mu_order_owe(&task->use.turn);
-    mu_bell_ring_fenced(&task->lane->bell);
+    mu_lane_wake(task->lane);
 }
 
 void mu_task_drop(mu_task *task) {

@@ -165,7 +165,7 @@ static muster_status await_lane(mu_lane *lane, int64_t started, int64_t deadline
         int64_t now = mu_now();
         mu_sleep_until(now + (lane->end == MU_LANE_ENDED ? 0 : MU_MS));
         if (lane->end == MU_LANE_ENDED) {
-            mu_thread_join(&lane->thread);
+            mu_job_wait(&lane->job, MU_NEVER);
             return MUSTER_OK;
         }
         if (now >= MU_MIN(started + GRAPH_GRACE_NS, deadline) && is_held_by_graph(lane))

@@ -5,7 +5,6 @@
 #include "host/shm/segment.h"
 #include "network/machines.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -46,22 +45,6 @@ static void sum_in_the_background(muster_group *group) {
     muster_work_release(work);
 }
 
-static int count_threads_named(const char *name) {
-    DIR *tasks = opendir("/proc/self/task");
-    int count = 0;
-    CHECK(tasks);
-    for (const struct dirent *task; (task = readdir(tasks));) {
-        char path[300], found[32] = "";
-        snprintf(path, sizeof path, "/proc/self/task/%s/comm", task->d_name);
-        FILE *file = fopen(path, "re");
-        count += file && fgets(found, sizeof found, file) && !strncmp(found, name, strlen(name));
-        if (file)
-            fclose(file);
-    }
-    closedir(tasks);
-    return count;
-}
-
 MACHINES_TEST(idle_groups_have_no_thread_of_their_own, "aab") {
     static const char *const names[] = {"muster-progress", "muster-dispatch", "muster-callback",
                                         "muster-sentinel", "muster-network",  "muster-worker"};
@@ -71,15 +54,15 @@ MACHINES_TEST(idle_groups_have_no_thread_of_their_own, "aab") {
         sum_in_the_background(groups[i]);
     }
     for (size_t i = 0; i < MU_LENGTH(names); i++) {
-        while (count_threads_named(names[i]) > 1)
+        while (test_count_threads(names[i]) > 1)
             test_sleep_ms(10);
     }
-    CHECK_EQ(count_threads_named("muster-progress"), 1);
+    CHECK_EQ(test_count_threads("muster-progress"), 1);
     for (size_t i = MU_LENGTH(groups); i-- > 0;) {
         sum_in_the_background(groups[i]);
         CHECK_OK(muster_group_close(groups[i]));
     }
-    while (count_threads_named("muster-") > 0)
+    while (test_count_threads("muster-") > 0)
         test_sleep_ms(1);
 }
 

@@ -70,6 +70,7 @@ class EagerOnStandIns(Case):
 
     def test_every_group_connects_without_an_operation(self):
         os.environ["MUSTER_NCCL_LIBRARY"] = str(stand_ins.FOLDER / "libnccl.so.2")
+        os.environ["STAND_IN_NCCL_VERSION"] = "22605"  # with it, each lane keeps its thread
         stand_ins.Gpu(self.rank)
         lanes = []
         with mock.patch("torch.accelerator.device_count", return_value=self.size):

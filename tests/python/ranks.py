@@ -4,6 +4,7 @@ TEST_REAL_GPU=1 puts the tensors on the machine's GPU, which the ranks share. TE
 long a test may take. The ranks use NCCL, unless MUSTER_GPU_TRANSPORT=auto is set.
 """
 
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -28,6 +29,8 @@ os.environ.update(MUSTER_INTERFACE="lo", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IF
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before the fork
 if not ON_GPU:
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # its store warns whenever there is no DNS
+    if (_driver := BUILD / "stand-ins" / "libcuda.so.1").exists():
+        ctypes.CDLL(_driver)  # or importing PyTorch would load the machine's own under that name
 
 on_gpu_only = unittest.skipUnless(ON_GPU, "it needs a GPU, and TEST_REAL_GPU=1")
 on_cpu_only = unittest.skipIf(ON_GPU, "it does not use the GPU")

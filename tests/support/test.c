@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/compiler.h"
 
+#include <dirent.h>
 #include <ftw.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -73,6 +74,22 @@ void test_check_text(const char *file, int line, const char *text, const char *c
 
 void test_sleep_ms(int64_t ms) {
     mu_sleep_until(mu_deadline_in(ms));
+}
+
+int test_count_threads(const char *name) {
+    DIR *tasks = opendir("/proc/self/task");
+    int count = 0;
+    CHECK(tasks);
+    for (const struct dirent *task; (task = readdir(tasks));) {
+        char path[300], found[32] = "";
+        snprintf(path, sizeof path, "/proc/self/task/%s/comm", task->d_name);
+        FILE *file = fopen(path, "re");
+        count += file && fgets(found, sizeof found, file) && !strncmp(found, name, strlen(name));
+        if (file)
+            fclose(file);
+    }
+    closedir(tasks);
+    return count;
 }
 
 void *test_alloc(size_t bytes) {

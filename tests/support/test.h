@@ -43,6 +43,8 @@ void test_check_status(const char *file, int line, const char *what, muster_stat
 void test_check_text(const char *file, int line, const char *text, const char *const *pieces);
 
 void test_sleep_ms(int64_t ms);
+/* How many threads of this process have a name that begins so. */
+int test_count_threads(const char *name);
 /* Zeroed memory, or the test fails. */
 void *test_alloc(size_t bytes);
 /* A folder that is removed when the test ends. */

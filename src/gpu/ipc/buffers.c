@@ -101,7 +101,7 @@ static bool add_export(mu_buffers *buffers, const allocation *fresh, bool is_sta
     entry->base = fresh->base;
     buffers->own_ids[*slot] = fresh->id;
     buffers->slots_used = MU_MAX(buffers->slots_used, *slot + 1);
-    mu_bell_ring(&buffers->ipc->bell);
+    mu_sweeper_wake();
     return true;
 }
 
@@ -133,23 +133,24 @@ bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool
 /* ---- Imports ---- */
 
 /* What a peer has freed is read by nothing here, since its operations ended only after our reads,
- * unless they failed. Returns whether any mapping is left. */
-static bool unmap_withdrawn(mu_buffers *buffers, bool all) {
+ * unless they failed. */
+static bool is_withdrawn(const mu_buffers *buffers, int rank, uint32_t slot) {
     const mu_ipc *ipc = buffers->ipc;
-    bool any_left = false;
+    return buffers->peers[rank].mappings[slot].id != ipc->exports[rank].ids[slot] &&
+           !mu_ledger_in_doubt(ipc->gpu->ledger);
+}
+
+static void unmap_withdrawn(mu_buffers *buffers, bool all) {
+    const mu_ipc *ipc = buffers->ipc;
     for (int rank = 0; rank < ipc->gpu->ledger->size; rank++) {
         for (uint32_t slot = 0; slot < buffers->peers[rank].slots_used; slot++) {
             mapping *entry = &buffers->peers[rank].mappings[slot];
-            bool withdrawn =
-                entry->id != ipc->exports[rank].ids[slot] && !mu_ledger_in_doubt(ipc->gpu->ledger);
-            if (entry->id && (all || withdrawn)) {
+            if (entry->id && (all || is_withdrawn(buffers, rank, slot))) {
                 ipc->cuda->cuIpcCloseMemHandle(entry->base);
                 entry->id = 0;
             }
-            any_left |= entry->id != 0;
         }
     }
-    return any_left;
 }
 
 /* The driver may refuse an allocation while an earlier one at its address is mapped. */
@@ -172,7 +173,7 @@ static muster_status add_mapping(mu_buffers *buffers, int rank, const mu_ipc_pla
                         rank, muster_last_error());
     peer->mappings[place->slot].id = place->id;
     peer->slots_used = MU_MAX(peer->slots_used, place->slot + 1);
-    mu_bell_ring(&buffers->ipc->bell);
+    mu_sweeper_wake();
     return MUSTER_OK;
 }
 
@@ -191,16 +192,33 @@ muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_plac
     return status;
 }
 
-/* ---- Both ---- */
+/* ---- Tidying ---- */
 
-bool mu_buffers_sweep(mu_buffers *buffers) {
+bool mu_buffers_withdraw_freed(mu_buffers *buffers) {
     mu_lock_take(&buffers->exporting);
     bool any_left = withdraw_freed(buffers) > 0;
     mu_lock_drop(&buffers->exporting);
-    mu_lock_take(&buffers->importing);
-    any_left |= unmap_withdrawn(buffers, false);
-    mu_lock_drop(&buffers->importing);
     return any_left;
+}
+
+mu_mappings mu_buffers_check_mappings(mu_buffers *buffers) {
+    if (!mu_lock_try(&buffers->importing))
+        return MU_SOME_MAPPINGS;
+    mu_mappings found = MU_NO_MAPPINGS;
+    for (int rank = 0; rank < buffers->ipc->gpu->ledger->size; rank++) {
+        for (uint32_t slot = 0; slot < buffers->peers[rank].slots_used; slot++) {
+            if (found != MU_SOME_WITHDRAWN && buffers->peers[rank].mappings[slot].id)
+                found = is_withdrawn(buffers, rank, slot) ? MU_SOME_WITHDRAWN : MU_SOME_MAPPINGS;
+        }
+    }
+    mu_lock_drop(&buffers->importing);
+    return found;
+}
+
+void mu_buffers_unmap_withdrawn(mu_buffers *buffers) {
+    mu_lock_take(&buffers->importing);
+    unmap_withdrawn(buffers, false);
+    mu_lock_drop(&buffers->importing);
 }
 
 void mu_buffers_clear(mu_buffers *buffers) {

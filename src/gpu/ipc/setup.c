@@ -9,10 +9,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* How long a peer's mapping can keep freed memory from the GPU is twice this. */
-#define SWEEP_NS (100 * MU_MS)
-#define SHORTEST_FORCING_NS (50 * MU_US)
-#define LONGEST_FORCING_NS (5 * MU_MS)
 /* The largest that Linux has on the processors that CUDA runs on. */
 #define PAGE_BYTES (64 * MU_KIB)
 
@@ -65,42 +61,6 @@ bool mu_ipc_is_chosen(mu_gpu *gpu) {
     return gpu->ipc != NULL;
 }
 
-/* ---- The keeper: a thread that tidies mappings and, after a failure, keeps streams going ---- */
-
-static void sweep_until_stopped(mu_ipc *ipc) {
-    bool pushed = false;
-    muster_status status = mu_cuda_enter(ipc->cuda, &pushed);
-    if (status != MUSTER_OK) {
-        mu_ledger_fail_here(ipc->gpu->ledger, status);
-        return;
-    }
-    mu_cuda_relax(ipc->cuda);
-    for (;;) {
-        uint32_t ticket = mu_bell_arm(&ipc->bell);
-        if (ipc->ending || mu_ledger_failure(ipc->gpu->ledger) != MUSTER_OK)
-            break;
-        bool any_left = mu_buffers_sweep(ipc->buffers);
-        mu_bell_sleep(&ipc->bell, ticket, any_left ? mu_now() + SWEEP_NS : MU_NEVER);
-    }
-    mu_cuda_leave(ipc->cuda, pushed);
-}
-
-static void *keep(void *arg) {
-    mu_ipc *ipc = arg;
-    sweep_until_stopped(ipc);
-    if (!ipc->ending)
-        mu_gpu_await_release(ipc->gpu);
-    for (int64_t nap = SHORTEST_FORCING_NS; !ipc->ending; mu_sleep_until(mu_now() + nap))
-        nap = mu_signals_force(ipc) ? SHORTEST_FORCING_NS : MU_MIN(2 * nap, LONGEST_FORCING_NS);
-    return NULL;
-}
-
-/* The keeper may be inside CUDA, waiting for the very streams that this releases. */
-void mu_ipc_release(mu_ipc *ipc) {
-    mu_signals_force(ipc);
-    mu_bell_ring(&ipc->bell);
-}
-
 /* ---- Setting up ---- */
 
 static void make_parties(mu_ipc *ipc, int rank, int size) {
@@ -148,17 +108,19 @@ static muster_status start(mu_ipc *ipc) {
     mu_gpu *gpu = ipc->gpu;
     mu_lane *lane = NULL;
     MU_TRY(mu_lane_get(gpu, MU_LANE_COLLECTIVE, 0, &lane));
+    MU_TRY(mu_keeper_start(ipc));
     mu_ledger_lock(gpu->ledger);
-    muster_status status =
-        gpu->stopping ? mu_error(MUSTER_ERR_ABORTED, "group %s has stopped", gpu->ledger->label)
-                      : mu_thread_start(&ipc->keeper, "muster-keeper", keep, ipc);
-    if (status == MUSTER_OK) {
+    bool has_stopped = gpu->stopping;
+    if (!has_stopped) {
         gpu->ipc = ipc;
         gpu->ledger->device.matched = mu_ipc_on_match;
         mu_ipc_adopt_tasks(gpu);
     }
     mu_ledger_unlock(gpu->ledger);
-    return status;
+    if (!has_stopped)
+        return MUSTER_OK;
+    mu_keeper_stop(ipc);
+    return mu_error(MUSTER_ERR_ABORTED, "group %s has stopped", gpu->ledger->label);
 }
 
 static muster_status set_up(mu_ipc *ipc, const candidate *all) {
@@ -243,9 +205,7 @@ void mu_ipc_end_lane(mu_lane *lane) {
     await_party(mu_party_of(lane));
     if (lane->kind == MU_LANE_COLLECTIVE) {
         await_other_lanes(lane);
-        ipc->ending = true;
-        mu_bell_ring(&ipc->bell);
-        mu_thread_join(&ipc->keeper);
+        mu_keeper_stop(ipc);
         mu_buffers_clear(ipc->buffers);
         for (int index = 0; index < ipc->party_count; index++)
             free_party(&ipc->parties[index]);

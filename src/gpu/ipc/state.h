@@ -116,8 +116,8 @@ struct mu_ipc {
     mu_module *module; /* these two belong to whoever is inside the collective lane */
     mu_function *kernel;
 
-    mu_thread keeper;
-    mu_bell bell; /* the keeper's */
+    mu_job keeper; /* these three belong to keeper.c */
+    mu_list in_sweeper;
     _Atomic bool ending;
 
     int party_count;
@@ -192,11 +192,23 @@ bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool
                        mu_ipc_place *place);
 muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_place *place,
                                 const char **address);
-/* Withdraws what this rank has freed, and unmaps what its peers have. Returns whether any export or
- * mapping is left. */
-bool mu_buffers_sweep(mu_buffers *buffers);
+/* Returns whether any export is left. */
+bool mu_buffers_withdraw_freed(mu_buffers *buffers);
+typedef enum mu_mappings { MU_NO_MAPPINGS, MU_SOME_MAPPINGS, MU_SOME_WITHDRAWN } mu_mappings;
+/* Does not wait, and needs no context. */
+mu_mappings mu_buffers_check_mappings(mu_buffers *buffers);
+/* Waits for the GPU's queued work if there is anything to unmap. */
+void mu_buffers_unmap_withdrawn(mu_buffers *buffers);
 /* Withdraws and unmaps all. */
 void mu_buffers_clear(mu_buffers *buffers);
+
+/* ---- keeper.c ---- */
+
+/* These two without the lock. After the second, nothing in the background uses the buffers. */
+muster_status mu_keeper_start(mu_ipc *ipc);
+void mu_keeper_stop(mu_ipc *ipc);
+/* After a new export or mapping. */
+void mu_sweeper_wake(void);
 
 /* ---- marks.c ---- */
 

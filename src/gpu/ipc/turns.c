@@ -28,7 +28,7 @@ muster_status mu_ipc_ready_follower(mu_task *task) {
     MU_TRY(mu_task_mark_ready(task));
     mu_ledger_lock(gpu->ledger);
     task->use.handed_over = true;
-    mu_bell_ring_fenced(&task->lane->bell);
+    mu_lane_wake(task->lane);
     mu_ledger_unlock(gpu->ledger);
     return MUSTER_OK;
 }
@@ -47,7 +47,7 @@ void mu_ipc_on_match(void *gpu, mu_op *transfer) {
     task->use.matched = true;
     lane->matches++;
     if (task->use.handed_over)
-        mu_bell_ring_fenced(&lane->bell);
+        mu_lane_wake(lane);
     mu_ledger_wake(transfer->ledger);
 }
 

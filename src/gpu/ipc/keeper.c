@@ -1,0 +1,111 @@
+/* Background work for groups on a shared GPU.
+ *
+ * One sweeper for the process looks for freed memory, and never waits for a stream. What can wait
+ * is left to the group's keeper: unmapping, and keeping streams going after a failure. */
+#include "gpu/ipc/state.h"
+
+/* A peer's mapping can keep freed memory from the GPU for twice this long. */
+#define SWEEP_NS (100 * MU_MS)
+#define SHORTEST_FORCING_NS (50 * MU_US)
+#define LONGEST_FORCING_NS (5 * MU_MS)
+
+static void sweep_while_shared(void *unused);
+
+static struct {
+    mu_lock lock;
+    mu_list groups;
+    mu_job job;
+    mu_bell bell;
+} sweeper = {.lock.level = MU_LOCK_OUTER,
+             .groups = {&sweeper.groups, &sweeper.groups},
+             .job = {.kind = MU_THREAD_KEEPER, .run = sweep_while_shared}};
+
+static bool has_failed(const mu_ipc *ipc) {
+    return mu_ledger_failure(ipc->gpu->ledger) != MUSTER_OK;
+}
+
+static bool enter(const mu_ipc *ipc, bool *pushed) {
+    muster_status status = mu_cuda_enter(ipc->cuda, pushed);
+    if (status == MUSTER_OK)
+        mu_cuda_relax(ipc->cuda);
+    else
+        mu_ledger_fail_here(ipc->gpu->ledger, status);
+    return status == MUSTER_OK;
+}
+
+/* ---- The sweeper ---- */
+
+/* Returns whether the group still shares memory. */
+static bool sweep(mu_ipc *ipc) {
+    bool pushed = false;
+    if (has_failed(ipc) || !enter(ipc, &pushed))
+        return false;
+    bool has_exports = mu_buffers_withdraw_freed(ipc->buffers);
+    mu_cuda_leave(ipc->cuda, pushed);
+    mu_mappings mappings = mu_buffers_check_mappings(ipc->buffers);
+    if (mappings == MU_SOME_WITHDRAWN)
+        (void)mu_job_schedule(&ipc->keeper);
+    return has_exports || mappings != MU_NO_MAPPINGS;
+}
+
+static void sweep_while_shared(void *unused) {
+    (void)unused;
+    for (;;) {
+        uint32_t ticket = mu_bell_arm(&sweeper.bell);
+        bool any_shared = false;
+        mu_lock_take(&sweeper.lock);
+        MU_LIST_EACH(node, &sweeper.groups)
+            any_shared |= sweep(MU_CONTAINER(node, mu_ipc, in_sweeper));
+        mu_lock_drop(&sweeper.lock);
+        if (!any_shared)
+            return;
+        mu_bell_sleep(&sweeper.bell, ticket, mu_now() + SWEEP_NS);
+    }
+}
+
+void mu_sweeper_wake(void) {
+    mu_bell_ring(&sweeper.bell);
+    (void)mu_job_schedule(&sweeper.job);
+}
+
+/* ---- A group's keeper ---- */
+
+static void force_until_the_end(mu_ipc *ipc) {
+    for (int64_t nap = SHORTEST_FORCING_NS; !ipc->ending; mu_sleep_until(mu_now() + nap))
+        nap = mu_signals_force(ipc) ? SHORTEST_FORCING_NS : MU_MIN(2 * nap, LONGEST_FORCING_NS);
+}
+
+static void keep(void *arg) {
+    mu_ipc *ipc = arg;
+    bool pushed = false;
+    if (!ipc->ending && !has_failed(ipc) && enter(ipc, &pushed)) {
+        mu_buffers_unmap_withdrawn(ipc->buffers);
+        mu_cuda_leave(ipc->cuda, pushed);
+    }
+    if (has_failed(ipc) && mu_gpu_is_released(ipc->gpu))
+        force_until_the_end(ipc);
+}
+
+/* The keeper may be inside CUDA, waiting for the very streams that this releases. */
+void mu_ipc_release(mu_ipc *ipc) {
+    mu_signals_force(ipc);
+    (void)mu_job_schedule(&ipc->keeper);
+}
+
+muster_status mu_keeper_start(mu_ipc *ipc) {
+    MU_TRY(mu_pool_prepare(MU_THREAD_KEEPER));
+    ipc->keeper = mu_ledger_job(ipc->gpu->ledger, MU_THREAD_KEEPER, keep, ipc);
+    mu_lock_take(&sweeper.lock);
+    mu_list_append(&sweeper.groups, &ipc->in_sweeper);
+    mu_lock_drop(&sweeper.lock);
+    return MUSTER_OK;
+}
+
+void mu_keeper_stop(mu_ipc *ipc) {
+    ipc->ending = true;
+    mu_lock_take(&sweeper.lock);
+    mu_list_remove(&ipc->in_sweeper);
+    mu_lock_drop(&sweeper.lock);
+    mu_bell_ring(&sweeper.bell);
+    mu_job_wait(&ipc->keeper, MU_NEVER);
+}
