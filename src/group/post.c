@@ -65,7 +65,7 @@ static void post_family(muster_group *group, mu_op *root, int children) {
     for (mu_op *op = first; op; op = op->next_sibling)
         mu_ledger_stamp(op);
     root->posted_ns = first ? first->posted_ns : 0;
-    mu_host_settle(group->host);
+    mu_host_poll(group->host);
     mu_background_note_post(ledger);
 }
 

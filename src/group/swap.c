@@ -26,7 +26,7 @@ void mu_swap_begin(mu_swap *swap, muster_group *group, mu_signature signature) {
         mu_ledger_stamp(op);
         if (collective)
             mu_host_submit(group->host, op);
-        mu_host_settle(group->host);
+        mu_host_poll(group->host);
     }
     mu_ledger_unlock(ledger);
 }

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "host/network/collectives.h"
 #include "host/network/remote.h"
-#include "host/shm/board.h"
 #include "host/shm/channels.h"
+#include "host/shm/coll.h"
 #include "host/shm/sentinel.h"
 
 #include <stdlib.h>
@@ -19,10 +19,10 @@ struct mu_host {
     mu_list announced;
     mu_list waiting;
     mu_op *current;
-    mu_board board;
+    mu_shm_coll coll;
     mu_segment segment;
     mu_sentinel sentinel;
-    /* If the group spans machines, these take the board's place. */
+    /* If the group spans machines, these take the place of `coll`. */
     mu_remote *remote;
     mu_wire *remote_wire; /* from when it runs */
     mu_collectives *collectives;
@@ -35,8 +35,8 @@ static mu_op *first_of(const mu_list *queue) {
 static void announce_waiting(mu_host *host) {
     while (!mu_list_empty(&host->waiting)) {
         mu_op *op = first_of(&host->waiting);
-        if (!mu_board_is_signature_only(op) || !mu_board_is_signature_only(host->current) ||
-            !mu_board_announce(&host->board, op))
+        if (!mu_shm_coll_is_signature_only(op) || !mu_shm_coll_is_signature_only(host->current) ||
+            !mu_shm_coll_announce(&host->coll, op))
             return;
         mu_list_remove(&op->host.link);
         mu_list_append(&host->announced, &op->host.link);
@@ -45,7 +45,7 @@ static void announce_waiting(mu_host *host) {
 
 static void start_collective(mu_host *host, mu_op *op) {
     host->current = op;
-    mu_board_start(&host->board, op, op, mu_op_out_bytes(op));
+    mu_shm_coll_start(&host->coll, op, op, mu_op_out_bytes(op));
 }
 
 static void start_next_collective(mu_host *host) {
@@ -60,19 +60,19 @@ static void start_next_collective(mu_host *host) {
 
 static bool advance_collectives(mu_host *host) {
     bool moved = false;
-    while (host->current && mu_board_advance(&host->board)) {
+    while (host->current && mu_shm_coll_advance(&host->coll)) {
         moved = true;
-        if (host->board.op)
+        if (host->coll.op)
             break;
         mu_op *op = host->current;
         host->current = NULL;
         mu_message_set_finished(&op->host);
         mu_ledger_finish_part(op);
         start_next_collective(host);
-        if (host->current && !mu_board_is_signature_only(host->current))
+        if (host->current && !mu_shm_coll_is_signature_only(host->current))
             break;
     }
-    mu_board_ring(&host->board);
+    mu_shm_coll_ring(&host->coll);
     return moved;
 }
 
@@ -135,7 +135,7 @@ muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **hos
 
 muster_status mu_host_form(mu_host *host) {
     MU_TRY(mu_segment_join(&host->segment, host->ledger, host->health));
-    MU_TRY(mu_board_init(&host->board, &host->segment, host->health));
+    MU_TRY(mu_shm_coll_init(&host->coll, &host->segment, host->health));
     MU_TRY(mu_sentinel_start(&host->sentinel, &host->segment, host->health));
     if (host->segment.count < host->ledger->size) {
         MU_TRY(mu_collectives_create(host->ledger, host->health, host->match, &host->collectives));
@@ -174,7 +174,7 @@ void mu_host_begin(mu_host *host) {
     else
         start_next_collective(host);
     mu_match_start(host->match);
-    mu_host_settle(host);
+    mu_host_poll(host);
 }
 
 muster_status mu_host_close(mu_host *host, int64_t deadline) {
@@ -194,7 +194,7 @@ void mu_host_destroy(mu_host *host) {
     mu_remote_destroy(host->remote);
     mu_collectives_destroy(host->collectives);
     free(host->channels);
-    mu_board_free(&host->board);
+    mu_shm_coll_free(&host->coll);
     mu_segment_free(&host->segment);
     mu_match_destroy(host->match);
     free(host);
@@ -232,7 +232,7 @@ void mu_host_submit(mu_host *host, mu_op *op) {
     }
 }
 
-void mu_host_settle(mu_host *host) {
+void mu_host_poll(mu_host *host) {
     host->ledger->host.poll(host);
 }
 

@@ -18,9 +18,9 @@ muster_status mu_host_close(mu_host *host, int64_t deadline);
 void mu_host_destroy(mu_host *host);
 
 /* With the ledger's lock. Takes over one part of a posted operation, and does what can be done at
- * once. The caller polls the backend before it drops the lock, or else calls mu_host_settle. */
+ * once. The caller polls the backend before it drops the lock, or else calls mu_host_poll. */
 void mu_host_submit(mu_host *host, mu_op *op);
-void mu_host_settle(mu_host *host);
+void mu_host_poll(mu_host *host);
 /* For muster_group_transport. Without the lock, as it may load UCX. */
 const char *mu_host_transport(mu_host *host, int peer);
 

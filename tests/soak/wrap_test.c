@@ -1,7 +1,7 @@
 /* Counters that start just short of 2^31 and 2^32. Those of 32 bits wrap there, and the others
  * would show a narrow copy; they themselves last for centuries. */
 #include "host/network/remote_state.h"
-#include "host/shm/board.h"
+#include "host/shm/coll.h"
 #include "network/machines.h"
 #include "soak/late.h"
 
@@ -14,7 +14,7 @@ enum { SIZE = 3, SHORT_BY = 10, ROUNDS = 40, LARGE = 200000 };
 uint64_t late_count;
 
 __typeof__(mu_ledger_init) __real_mu_ledger_init, __wrap_mu_ledger_init;
-__typeof__(mu_board_init) __real_mu_board_init, __wrap_mu_board_init;
+__typeof__(mu_shm_coll_init) __real_mu_shm_coll_init, __wrap_mu_shm_coll_init;
 __typeof__(mu_remote_create) __real_mu_remote_create, __wrap_mu_remote_create;
 
 static uint32_t late_bell(void) {
@@ -28,10 +28,11 @@ muster_status __wrap_mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger
     return __real_mu_ledger_init(ledger, destroy);
 }
 
-muster_status __wrap_mu_board_init(mu_board *board, const mu_segment *segment, mu_health *health) {
-    board->rounds_published = board->rounds_done = board->slot_turn = late_count;
+muster_status __wrap_mu_shm_coll_init(mu_shm_coll *coll, const mu_segment *segment,
+                                      mu_health *health) {
+    coll->rounds_published = coll->rounds_done = coll->slot_turn = late_count;
     mu_segment_head(segment, segment->index)->bell.word = late_bell();
-    return __real_mu_board_init(board, segment, health);
+    return __real_mu_shm_coll_init(coll, segment, health);
 }
 
 muster_status __wrap_mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *match,

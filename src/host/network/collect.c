@@ -126,7 +126,7 @@ void mu_collect_fold(mu_run *run) {
     }
 }
 
-void mu_collect_lay_out(mu_run *run, mu_carver *carver) {
+void mu_collect_lay_out(mu_run *run, mu_arena *arena) {
     const mu_placement *placement = run->placement;
     mu_stages *stages = &run->stages;
     size_t members = mu_run_count_members(run);
@@ -134,11 +134,11 @@ void mu_collect_lay_out(mu_run *run, mu_carver *carver) {
     size_t bytes = stages->chunk * partial_size(run);
     for (int owner = 0; owner < placement->size && members > 1; owner++)
         relayed += relays(run, owner);
-    stages->from_members = mu_carve(carver, relayed * members * bytes);
-    stages->relayed = mu_carve(carver, relayed * bytes);
-    stages->from_machines = mu_carve(carver, placement->machines * bytes);
-    stages->folded = mu_carve(carver, placement->machines * bytes);
-    stages->result = mu_carve(carver, bytes);
-    stages->sources = mu_carve(carver, members * sizeof(void *));
-    stages->operands = mu_carve(carver, placement->machines * sizeof(mu_operand));
+    stages->from_members = mu_arena_take(arena, relayed * members * bytes);
+    stages->relayed = mu_arena_take(arena, relayed * bytes);
+    stages->from_machines = mu_arena_take(arena, placement->machines * bytes);
+    stages->folded = mu_arena_take(arena, placement->machines * bytes);
+    stages->result = mu_arena_take(arena, bytes);
+    stages->sources = mu_arena_take(arena, members * sizeof(void *));
+    stages->operands = mu_arena_take(arena, placement->machines * sizeof(mu_operand));
 }

@@ -50,21 +50,21 @@ void mu_collectives_destroy(mu_collectives *collectives) {
 
 /* ---- Starting ---- */
 
-static void lay_out(mu_collectives *self, mu_run *run, mu_carver *carver) {
+static void lay_out(mu_collectives *self, mu_run *run, mu_arena *arena) {
     bool pairwise = run->op->signature.kind == MU_ALL_TO_ALL && run->op->in_starts;
-    mu_cargo_lay_out(run, carver);
+    mu_piggyback_lay_out(run, arena);
     if (self->has_stages)
-        mu_stages_lay_out(run, carver);
+        mu_stages_lay_out(run, arena);
     if (pairwise)
-        run->counts = mu_carve(carver, 2 * sizeof(size_t) * self->placement.size);
+        run->counts = mu_arena_take(arena, 2 * sizeof(size_t) * self->placement.size);
     if (self->has_stages || pairwise)
         self->stage_messages =
-            mu_carve(carver, mu_stages_most_messages(&self->placement) * sizeof(mu_message));
+            mu_arena_take(arena, mu_stages_most_messages(&self->placement) * sizeof(mu_message));
 }
 
 static bool provide_scratch(mu_collectives *self, mu_run *run) {
     mu_scratch *scratch = &self->scratch;
-    mu_carver needed = {.used = MU_CACHE_LINE};
+    mu_arena needed = {.used = MU_CACHE_LINE};
     lay_out(self, run, &needed);
     if (needed.used > scratch->capacity) {
         free(scratch->data);
@@ -73,7 +73,7 @@ static bool provide_scratch(mu_collectives *self, mu_run *run) {
     }
     if (!scratch->data)
         return false;
-    lay_out(self, run, &(mu_carver){scratch->data, -(uintptr_t)scratch->data % MU_CACHE_LINE});
+    lay_out(self, run, &(mu_arena){scratch->data, -(uintptr_t)scratch->data % MU_CACHE_LINE});
     return true;
 }
 
@@ -87,8 +87,8 @@ static bool start_next(mu_collectives *self, mu_list *waiting) {
                     .match = self->match,
                     .op = MU_CONTAINER(waiting->next, mu_op, host.link),
                     .messages = self->messages + index * self->messages_per_run};
-    bool has_stages = !mu_cargo_choose(run);
-    bool alone = has_stages || run->cargo.count > 0;
+    bool has_stages = !mu_piggyback_choose(run);
+    bool alone = has_stages || run->piggyback.count > 0;
     if (alone && !idle)
         return false;
     mu_list_remove(waiting->next);
@@ -99,8 +99,8 @@ static bool start_next(mu_collectives *self, mu_list *waiting) {
         mu_stages_plan(run);
     if (alone && !provide_scratch(self, run))
         mu_fail_host(self->ledger, MUSTER_ERR_SYSTEM, "out of memory for a collective");
-    else if (run->cargo.count > 0)
-        mu_cargo_load(run);
+    else if (run->piggyback.count > 0)
+        mu_piggyback_load(run);
     return true;
 }
 
@@ -131,7 +131,7 @@ static void compare_counts(const mu_run *run) {
 /* ---- Stepping ---- */
 
 static void end_opening(const mu_collectives *self, mu_run *run) {
-    if (!mu_cargo_counts_agree(run)) {
+    if (!mu_piggyback_counts_agree(run)) {
         run->phase = MU_RUN_COUNTS;
         run->messages = self->stage_messages;
         swap_counts(run);
@@ -140,7 +140,7 @@ static void end_opening(const mu_collectives *self, mu_run *run) {
         run->messages = self->stage_messages;
     } else {
         run->phase = MU_RUN_OVER;
-        mu_cargo_unload(run);
+        mu_piggyback_unload(run);
     }
 }
 

@@ -6,7 +6,7 @@
 #include "host/reduce/reduce.h"
 
 /* collect.c */
-void mu_collect_lay_out(mu_run *run, mu_carver *carver);
+void mu_collect_lay_out(mu_run *run, mu_arena *arena);
 void mu_collect_at_relays(mu_run *run);
 void mu_collect_at_owners(mu_run *run);
 void mu_collect_fold(mu_run *run);

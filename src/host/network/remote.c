@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 /* A peer's death or closing rings no bell, so a closing rank looks this often. */
-#define LOOK_FOR_LEAVERS (5 * MU_MS)
+#define CHECK_PEERS_EVERY (5 * MU_MS)
 /* The most that a GPU call's check has to say. */
 #define LARGEST_CHECK sizeof(uint64_t)
 
@@ -78,7 +78,8 @@ static bool note_work(mu_remote *remote, bool taken) {
 static bool put(mu_wire *wire, int rank, const mu_frame *frame, const void *payload) {
     mu_remote *remote = remote_of(wire);
     const mu_remote_peer *peer = &remote->peers[rank];
-    /* A message for a rank that is closing stays pending, and the watchdog has the words for it. */
+    /* A message for a rank that is closing stays pending, and the control plane then names that
+     * rank. */
     if (MU_UNLIKELY(remote->halted || remote->fault[0] || peer->closing))
         return false;
     if (MU_UNLIKELY(!peer->connected))
@@ -281,7 +282,7 @@ static bool await_close_ack(mu_remote *remote, int rank, int64_t deadline) {
         bool moved = ledger->host.poll(ledger->host.self);
         mu_ledger_unlock(ledger);
         if (!moved)
-            mu_bell_sleep(ledger->bell, ticket, MU_MIN(deadline, mu_now() + LOOK_FOR_LEAVERS));
+            mu_bell_sleep(ledger->bell, ticket, MU_MIN(deadline, mu_now() + CHECK_PEERS_EVERY));
         mu_ledger_lock(ledger);
     }
     return !still_needs_us(remote, rank);

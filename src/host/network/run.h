@@ -14,14 +14,14 @@ typedef struct mu_scratch {
 
 /* Hands out runs of scratch memory. With no base it only counts them, so that one function can both
  * measure a layout and lay it out. */
-typedef struct mu_carver {
+typedef struct mu_arena {
     char *base;
     size_t used;
-} mu_carver;
+} mu_arena;
 
-static inline void *mu_carve(mu_carver *carver, size_t bytes) {
-    char *start = carver->base ? carver->base + carver->used : NULL;
-    carver->used += mu_round_up(bytes, MU_CACHE_LINE);
+static inline void *mu_arena_take(mu_arena *arena, size_t bytes) {
+    char *start = arena->base ? arena->base + arena->used : NULL;
+    arena->used += mu_round_up(bytes, MU_CACHE_LINE);
     return start;
 }
 
@@ -31,8 +31,8 @@ typedef struct mu_operand {
     bool partial;
 } mu_operand;
 
-/* A reduction that the opening carries. */
-typedef struct mu_cargo {
+/* The data of a small collective, which rides on the opening's messages as a reduction. */
+typedef struct mu_piggyback {
     size_t count; /* 0: there is none */
     muster_dtype dtype;
     muster_op op;
@@ -46,7 +46,7 @@ typedef struct mu_cargo {
     char *theirs;
     const void **sources;
     const char *so_far; /* partials */
-} mu_cargo;
+} mu_piggyback;
 
 /* The stages of a large collective, which it goes through once for each chunk of its blocks. */
 typedef struct mu_stages {
@@ -74,7 +74,7 @@ typedef struct mu_run {
     mu_message *messages;
     size_t posted;
     size_t finished;
-    mu_cargo cargo;
+    mu_piggyback piggyback;
     mu_stages stages;
     size_t *counts;
 } mu_run;
@@ -114,18 +114,18 @@ static inline int mu_run_tree_width(const mu_run *run) {
 /* opening.c. Ends the last step and begins the next; false if there is none. */
 bool mu_opening_step(mu_run *run);
 
-/* cargo.c */
-/* Sets the cargo's count, type and op. True if the opening does the whole collective. */
-bool mu_cargo_choose(mu_run *run);
-void mu_cargo_lay_out(mu_run *run, mu_carver *carver);
-void mu_cargo_load(mu_run *run);
-void mu_cargo_unload(const mu_run *run);
+/* piggyback.c */
+/* Sets the piggyback's count, type and op. True if the opening does the whole collective. */
+bool mu_piggyback_choose(mu_run *run);
+void mu_piggyback_lay_out(mu_run *run, mu_arena *arena);
+void mu_piggyback_load(mu_run *run);
+void mu_piggyback_unload(const mu_run *run);
 /* Whether an all_to_all_v's opening has shown that each pair agrees on its count. */
-bool mu_cargo_counts_agree(const mu_run *run);
+bool mu_piggyback_counts_agree(const mu_run *run);
 
 /* stages.c */
 void mu_stages_plan(mu_run *run);
-void mu_stages_lay_out(mu_run *run, mu_carver *carver);
+void mu_stages_lay_out(mu_run *run, mu_arena *arena);
 /* As mu_opening_step. */
 bool mu_stages_step(mu_run *run);
 /* The most messages of any step. */

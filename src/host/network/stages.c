@@ -150,15 +150,15 @@ void mu_stages_plan(mu_run *run) {
         (mu_stages){.list = plans[kind], .chunk = chunk, .rounds = divide_up(longest, chunk)};
 }
 
-void mu_stages_lay_out(mu_run *run, mu_carver *carver) {
+void mu_stages_lay_out(mu_run *run, mu_arena *arena) {
     const mu_placement *placement = run->placement;
     const mu_op *op = run->op;
     mu_stages *stages = &run->stages;
     if (op->signature.kind == MU_ALL_TO_ALL && op->in == op->out)
         stages->relayed =
-            mu_carve(carver, placement->size * stages->chunk * mu_op_element_size(op));
+            mu_arena_take(arena, placement->size * stages->chunk * mu_op_element_size(op));
     if (mu_kinds[op->signature.kind].reduces)
-        mu_collect_lay_out(run, carver);
+        mu_collect_lay_out(run, arena);
 }
 
 bool mu_stages_step(mu_run *run) {

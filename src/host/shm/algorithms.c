@@ -1,8 +1,8 @@
-/* What each collective puts and takes in a round of the board. Every step moves the same chunk of
+/* What each collective puts and takes in a round. Every step moves the same chunk of
  * every block, and reads an input chunk before it writes that output chunk, so all work in place.
  * Every reduction folds the ranks in order, so the algorithm does not change the bits. */
 #include "host/mismatch.h"
-#include "host/shm/board.h"
+#include "host/shm/coll.h"
 
 /* What a rank puts in one step: large enough to hide the wait, small enough to stay in cache. */
 #define STEP_BYTES (256 * MU_KIB)
@@ -15,259 +15,258 @@ static size_t divide_up(size_t dividend, size_t divisor) {
     return (dividend + divisor - 1) / divisor;
 }
 
-static bool is_root(const mu_board *board) {
-    return board->op->signature.root == board->index;
+static bool is_root(const mu_shm_coll *coll) {
+    return coll->op->signature.root == coll->index;
 }
 
-static bool has_output(const mu_board *board) {
-    return !mu_kinds[board->op->signature.kind].out.root_only || is_root(board);
+static bool has_output(const mu_shm_coll *coll) {
+    return !mu_kinds[coll->op->signature.kind].out.root_only || is_root(coll);
 }
 
 /* In bytes: the part of `block` that belongs to the step. */
-static mu_block piece_of(const mu_board *board, mu_block block, size_t step) {
-    size_t before = MU_MIN(step * board->chunk, block.count);
-    return (mu_block){(block.start + before) * board->element_size,
-                      MU_MIN(board->chunk, block.count - before) * board->element_size};
+static mu_block piece_of(const mu_shm_coll *coll, mu_block block, size_t step) {
+    size_t before = MU_MIN(step * coll->chunk, block.count);
+    return (mu_block){(block.start + before) * coll->element_size,
+                      MU_MIN(coll->chunk, block.count - before) * coll->element_size};
 }
 
 /* The same, for a buffer that holds this block alone. */
-static mu_block lone_piece_of(const mu_board *board, mu_block block, size_t step) {
-    return piece_of(board, (mu_block){0, block.count}, step);
+static mu_block lone_piece_of(const mu_shm_coll *coll, mu_block block, size_t step) {
+    return piece_of(coll, (mu_block){0, block.count}, step);
 }
 
-static void put_piece(mu_board *board, char *slot, const char *in, mu_block piece) {
+static void put_piece(mu_shm_coll *coll, char *slot, const char *in, mu_block piece) {
     if (piece.count > 0)
-        mu_copy_in(&board->handover, slot, in + piece.start, piece.count);
+        mu_copy_in(&coll->handover, slot, in + piece.start, piece.count);
 }
 
-static void take_piece(const mu_board *board, mu_block piece, const char *from) {
-    if (piece.count > 0 && board->op->out + piece.start != from)
-        mu_copy_out(board->op->out + piece.start, from, piece.count, board->out_bytes);
+static void take_piece(const mu_shm_coll *coll, mu_block piece, const char *from) {
+    if (piece.count > 0 && coll->op->out + piece.start != from)
+        mu_copy_out(coll->op->out + piece.start, from, piece.count, coll->out_bytes);
 }
 
-static void keep_piece(const mu_board *board, mu_block in, mu_block out) {
+static void keep_piece(const mu_shm_coll *coll, mu_block in, mu_block out) {
     if (in.count > 0)
-        take_piece(board, out, board->op->in + in.start);
+        take_piece(coll, out, coll->op->in + in.start);
 }
 
-static size_t longest_block(const mu_board *board) {
+static size_t longest_block(const mu_shm_coll *coll) {
     size_t longest = 0;
-    if (!board->op->in_starts)
-        return board->op->signature.count;
-    for (int index = 0; index < board->count; index++)
-        longest = MU_MAX(longest, mu_op_in_block(board->op, index).count);
+    if (!coll->op->in_starts)
+        return coll->op->signature.count;
+    for (int index = 0; index < coll->count; index++)
+        longest = MU_MAX(longest, mu_op_in_block(coll->op, index).count);
     return longest;
 }
 
 /* Plans for `regions` blocks of up to `longest` elements to pass through a slot side by side. */
-static void plan_chunks(mu_board *board, size_t longest, size_t regions, size_t step_bytes) {
+static void plan_chunks(mu_shm_coll *coll, size_t longest, size_t regions, size_t step_bytes) {
     regions = MU_MAX(regions, 1);
-    board->chunk = longest;
-    board->steps = 1;
-    if (longest * board->element_size * regions > step_bytes) {
+    coll->chunk = longest;
+    coll->steps = 1;
+    if (longest * coll->element_size * regions > step_bytes) {
         size_t chunk_bytes = MU_MAX(step_bytes / regions, SMALLEST_CHUNK);
-        chunk_bytes = MU_MIN(chunk_bytes, board->segment->slot_bytes / regions);
-        board->chunk = chunk_bytes / MU_CACHE_LINE * MU_CACHE_LINE / board->element_size;
-        board->steps = divide_up(longest, board->chunk);
+        chunk_bytes = MU_MIN(chunk_bytes, coll->segment->slot_bytes / regions);
+        coll->chunk = chunk_bytes / MU_CACHE_LINE * MU_CACHE_LINE / coll->element_size;
+        coll->steps = divide_up(longest, coll->chunk);
     }
-    board->put_bytes = board->chunk * board->element_size * regions;
+    coll->put_bytes = coll->chunk * coll->element_size * regions;
 }
 
 /* In a slot with a region for each other rank: where `writer` puts what is for `reader`. */
-static size_t region_of(const mu_board *board, int writer, int reader) {
-    return (size_t)(reader - (reader > writer)) * board->chunk * board->element_size;
+static size_t region_of(const mu_shm_coll *coll, int writer, int reader) {
+    return (size_t)(reader - (reader > writer)) * coll->chunk * coll->element_size;
 }
 
-static void put_for_others(mu_board *board, char *slot, size_t step) {
-    for (int index = 0; index < board->count; index++) {
-        if (index != board->index)
-            put_piece(board, slot + region_of(board, board->index, index), board->op->in,
-                      piece_of(board, mu_op_in_block(board->op, index), step));
+static void put_for_others(mu_shm_coll *coll, char *slot, size_t step) {
+    for (int index = 0; index < coll->count; index++) {
+        if (index != coll->index)
+            put_piece(coll, slot + region_of(coll, coll->index, index), coll->op->in,
+                      piece_of(coll, mu_op_in_block(coll->op, index), step));
     }
 }
 
-static const char *put_for_me(const mu_board *board, int writer, int back) {
-    return mu_board_slot(board, writer, back) + region_of(board, writer, board->index);
+static const char *put_for_me(const mu_shm_coll *coll, int writer, int back) {
+    return mu_shm_coll_slot(coll, writer, back) + region_of(coll, writer, coll->index);
 }
 
 /* The rank `distance` places on, so that the ranks do not all read the same one at once. */
-static int neighbour(const mu_board *board, int distance) {
-    int index = board->index + distance;
-    return index < board->count ? index : index - board->count;
+static int neighbour(const mu_shm_coll *coll, int distance) {
+    int index = coll->index + distance;
+    return index < coll->count ? index : index - coll->count;
 }
 
-static bool streams_output(const mu_board *board) {
-    return board->out_bytes >= MU_STREAMING_BYTES;
+static bool streams_output(const mu_shm_coll *coll) {
+    return coll->out_bytes >= MU_STREAMING_BYTES;
 }
 
-static void reduce_sources(const mu_board *board, size_t bytes, void *out, void *copy,
+static void reduce_sources(const mu_shm_coll *coll, size_t bytes, void *out, void *copy,
                            bool streaming) {
-    mu_reduction reduction = {.sources = board->sources,
-                              .source_count = board->count,
-                              .count = bytes / board->element_size,
+    mu_reduction reduction = {.sources = coll->sources,
+                              .source_count = coll->count,
+                              .count = bytes / coll->element_size,
                               .out = out,
                               .copy = copy,
                               .streaming = streaming};
-    mu_reducer_for(board->op->signature.dtype, board->op->signature.op)(&reduction);
+    mu_reducer_for(coll->op->signature.dtype, coll->op->signature.op)(&reduction);
 }
 
 /* Makes the sources `own` and what the others put for this rank. */
-static void gather_regions(const mu_board *board, mu_block own, int back) {
-    for (int index = 0; index < board->count; index++)
-        board->sources[index] =
-            index == board->index ? board->op->in + own.start : put_for_me(board, index, back);
+static void gather_regions(const mu_shm_coll *coll, mu_block own, int back) {
+    for (int index = 0; index < coll->count; index++)
+        coll->sources[index] =
+            index == coll->index ? coll->op->in + own.start : put_for_me(coll, index, back);
 }
 
 /* ---- Signatures alone ---- */
 
-static void plan_nothing(mu_board *board) {
-    plan_chunks(board, 0, 1, STEP_BYTES);
+static void plan_nothing(mu_shm_coll *coll) {
+    plan_chunks(coll, 0, 1, STEP_BYTES);
 }
 
-static void put_nothing(mu_board *board, char *slot) {
-    (void)board, (void)slot;
+static void put_nothing(mu_shm_coll *coll, char *slot) {
+    (void)coll, (void)slot;
 }
 
-static void take_nothing(mu_board *board) {
-    (void)board;
+static void take_nothing(mu_shm_coll *coll) {
+    (void)coll;
 }
 
 /* ---- One block from each rank that has one: broadcast, the gathers, small reductions ---- */
 
-static void plan_one_block(mu_board *board) {
-    plan_chunks(board, longest_block(board), 1, STEP_BYTES);
+static void plan_one_block(mu_shm_coll *coll) {
+    plan_chunks(coll, longest_block(coll), 1, STEP_BYTES);
 }
 
 /* Only steps let the root's copy overlap the others'. */
-static void plan_broadcast(mu_board *board) {
-    size_t count = board->op->signature.count;
-    size_t step_bytes = MU_MAX(count * board->element_size / BROADCAST_STEPS, 16 * MU_KIB);
-    plan_chunks(board, count, 1, MU_MIN(step_bytes, STEP_BYTES));
+static void plan_broadcast(mu_shm_coll *coll) {
+    size_t count = coll->op->signature.count;
+    size_t step_bytes = MU_MAX(count * coll->element_size / BROADCAST_STEPS, 16 * MU_KIB);
+    plan_chunks(coll, count, 1, MU_MIN(step_bytes, STEP_BYTES));
 }
 
-static mu_block own_piece(const mu_board *board) {
-    return lone_piece_of(board, mu_op_in_block(board->op, board->index), board->step);
+static mu_block own_piece(const mu_shm_coll *coll) {
+    return lone_piece_of(coll, mu_op_in_block(coll->op, coll->index), coll->step);
 }
 
-static void put_own_block(mu_board *board, char *slot) {
-    const mu_kind_info *kind = &mu_kinds[board->op->signature.kind];
-    bool only_reader = kind->out.root_only && is_root(board);
-    if (board->count > 1 && !only_reader && (!kind->in.root_only || is_root(board)))
-        put_piece(board, slot, board->op->in, own_piece(board));
+static void put_own_block(mu_shm_coll *coll, char *slot) {
+    const mu_kind_info *kind = &mu_kinds[coll->op->signature.kind];
+    bool only_reader = kind->out.root_only && is_root(coll);
+    if (coll->count > 1 && !only_reader && (!kind->in.root_only || is_root(coll)))
+        put_piece(coll, slot, coll->op->in, own_piece(coll));
 }
 
-static void take_broadcast(mu_board *board) {
-    if (!is_root(board))
-        take_piece(board, own_piece(board), mu_board_slot(board, board->op->signature.root, 0));
+static void take_broadcast(mu_shm_coll *coll) {
+    if (!is_root(coll))
+        take_piece(coll, own_piece(coll), mu_shm_coll_slot(coll, coll->op->signature.root, 0));
 }
 
-static void take_gathered(mu_board *board) {
-    for (int distance = 0; distance < board->count && has_output(board); distance++) {
-        int index = neighbour(board, distance);
-        mu_block piece = piece_of(board, mu_op_out_block(board->op, index), board->step);
+static void take_gathered(mu_shm_coll *coll) {
+    for (int distance = 0; distance < coll->count && has_output(coll); distance++) {
+        int index = neighbour(coll, distance);
+        mu_block piece = piece_of(coll, mu_op_out_block(coll->op, index), coll->step);
         if (distance == 0)
-            keep_piece(board, own_piece(board), piece);
+            keep_piece(coll, own_piece(coll), piece);
         else
-            take_piece(board, piece, mu_board_slot(board, index, 0));
+            take_piece(coll, piece, mu_shm_coll_slot(coll, index, 0));
     }
 }
 
-static void take_reduced_whole(mu_board *board) {
-    mu_block piece = own_piece(board);
-    if (piece.count == 0 || !has_output(board))
+static void take_reduced_whole(mu_shm_coll *coll) {
+    mu_block piece = own_piece(coll);
+    if (piece.count == 0 || !has_output(coll))
         return;
-    for (int index = 0; index < board->count; index++)
-        board->sources[index] =
-            index == board->index ? board->op->in + piece.start : mu_board_slot(board, index, 0);
-    reduce_sources(board, piece.count, board->op->out + piece.start, NULL, streams_output(board));
+    for (int index = 0; index < coll->count; index++)
+        coll->sources[index] =
+            index == coll->index ? coll->op->in + piece.start : mu_shm_coll_slot(coll, index, 0);
+    reduce_sources(coll, piece.count, coll->op->out + piece.start, NULL, streams_output(coll));
 }
 
 /* ---- A block for each rank: the scatters and all_to_all ---- */
 
-static void plan_block_per_rank(mu_board *board) {
-    plan_chunks(board, longest_block(board), board->count - 1, STEP_BYTES);
+static void plan_block_per_rank(mu_shm_coll *coll) {
+    plan_chunks(coll, longest_block(coll), coll->count - 1, STEP_BYTES);
 }
 
-static void put_block_per_rank(mu_board *board, char *slot) {
-    if (board->op->signature.kind != MU_SCATTER || is_root(board))
-        put_for_others(board, slot, board->step);
+static void put_block_per_rank(mu_shm_coll *coll, char *slot) {
+    if (coll->op->signature.kind != MU_SCATTER || is_root(coll))
+        put_for_others(coll, slot, coll->step);
 }
 
-static void take_scattered(mu_board *board) {
-    mu_block block = mu_op_in_block(board->op, board->index);
-    mu_block out = lone_piece_of(board, block, board->step);
-    if (is_root(board))
-        keep_piece(board, piece_of(board, block, board->step), out);
+static void take_scattered(mu_shm_coll *coll) {
+    mu_block block = mu_op_in_block(coll->op, coll->index);
+    mu_block out = lone_piece_of(coll, block, coll->step);
+    if (is_root(coll))
+        keep_piece(coll, piece_of(coll, block, coll->step), out);
     else
-        take_piece(board, out, put_for_me(board, board->op->signature.root, 0));
+        take_piece(coll, out, put_for_me(coll, coll->op->signature.root, 0));
 }
 
-static void take_reduced_block(mu_board *board) {
-    mu_block block = mu_op_in_block(board->op, board->index);
-    mu_block own = piece_of(board, block, board->step);
+static void take_reduced_block(mu_shm_coll *coll) {
+    mu_block block = mu_op_in_block(coll->op, coll->index);
+    mu_block own = piece_of(coll, block, coll->step);
     if (own.count == 0)
         return;
-    gather_regions(board, own, 0);
-    reduce_sources(board, own.count,
-                   board->op->out + lone_piece_of(board, block, board->step).start, NULL,
-                   streams_output(board));
+    gather_regions(coll, own, 0);
+    reduce_sources(coll, own.count, coll->op->out + lone_piece_of(coll, block, coll->step).start,
+                   NULL, streams_output(coll));
 }
 
-static void take_from_each(const mu_board *board, size_t step) {
-    for (int distance = 0; distance < board->count; distance++) {
-        int index = neighbour(board, distance);
-        mu_block piece = piece_of(board, mu_op_out_block(board->op, index), step);
+static void take_from_each(const mu_shm_coll *coll, size_t step) {
+    for (int distance = 0; distance < coll->count; distance++) {
+        int index = neighbour(coll, distance);
+        mu_block piece = piece_of(coll, mu_op_out_block(coll->op, index), step);
         if (distance == 0)
-            keep_piece(board, piece_of(board, mu_op_in_block(board->op, index), step), piece);
+            keep_piece(coll, piece_of(coll, mu_op_in_block(coll->op, index), step), piece);
         else
-            take_piece(board, piece, put_for_me(board, index, 0));
+            take_piece(coll, piece, put_for_me(coll, index, 0));
     }
 }
 
-static void take_exchanged(mu_board *board) {
-    take_from_each(board, board->step);
+static void take_exchanged(mu_shm_coll *coll) {
+    take_from_each(coll, coll->step);
 }
 
 /* ---- all_to_all_v: a first step compares the counts and finds the longest block ---- */
 
-static void plan_counts(mu_board *board) {
-    board->steps = 1;
-    board->put_bytes = (board->count + 1) * sizeof(size_t);
+static void plan_counts(mu_shm_coll *coll) {
+    coll->steps = 1;
+    coll->put_bytes = (coll->count + 1) * sizeof(size_t);
 }
 
-static void put_counts_or_blocks(mu_board *board, char *slot) {
+static void put_counts_or_blocks(mu_shm_coll *coll, char *slot) {
     size_t *counts = (size_t *)(void *)slot;
-    if (board->step > 0) {
-        put_for_others(board, slot, board->step - 1);
+    if (coll->step > 0) {
+        put_for_others(coll, slot, coll->step - 1);
         return;
     }
-    for (int index = 0; index < board->count; index++)
-        counts[index] = mu_op_in_block(board->op, index).count;
-    counts[board->count] = longest_block(board);
+    for (int index = 0; index < coll->count; index++)
+        counts[index] = mu_op_in_block(coll->op, index).count;
+    counts[coll->count] = longest_block(coll);
 }
 
-static void take_counts_or_blocks(mu_board *board) {
+static void take_counts_or_blocks(mu_shm_coll *coll) {
     size_t longest = 0;
-    if (board->step > 0) {
-        take_from_each(board, board->step - 1);
+    if (coll->step > 0) {
+        take_from_each(coll, coll->step - 1);
         return;
     }
-    for (int index = 0; index < board->count; index++) {
-        const size_t *counts = (const size_t *)(void *)mu_board_slot(board, index, 0);
-        mu_signature sent = board->op->signature;
+    for (int index = 0; index < coll->count; index++) {
+        const size_t *counts = (const size_t *)(void *)mu_shm_coll_slot(coll, index, 0);
+        mu_signature sent = coll->op->signature;
         mu_signature expected = sent;
-        sent.count = counts[board->index];
-        expected.count = mu_op_out_block(board->op, index).count;
+        sent.count = counts[coll->index];
+        expected.count = mu_op_out_block(coll->op, index).count;
         if (sent.count != expected.count) {
-            board->stuck = true;
-            mu_fail_pair_mismatch(board->blamed, board->segment->ranks[index], &sent, &expected);
+            coll->stuck = true;
+            mu_fail_pair_mismatch(coll->blamed, coll->segment->ranks[index], &sent, &expected);
             return;
         }
-        longest = MU_MAX(longest, counts[board->count]);
+        longest = MU_MAX(longest, counts[coll->count]);
     }
-    if (!mu_op_on_device(board->op)) {
-        plan_chunks(board, longest, board->count - 1, STEP_BYTES);
-        board->steps++;
+    if (!mu_op_on_device(coll->op)) {
+        plan_chunks(coll, longest, coll->count - 1, STEP_BYTES);
+        coll->steps++;
     }
 }
 
@@ -275,52 +274,52 @@ static void take_counts_or_blocks(mu_board *board) {
  * A step puts the next chunks for the others and, in the region after them, the reduction of the
  * last step's. So a chunk costs one wait, not two. */
 
-static mu_block slice_piece(const mu_board *board, int index, size_t step) {
-    size_t count = board->op->signature.count;
-    size_t start = MU_MIN((step * board->count + index) * board->chunk, count);
-    return (mu_block){start * board->element_size,
-                      MU_MIN(board->chunk, count - start) * board->element_size};
+static mu_block slice_piece(const mu_shm_coll *coll, int index, size_t step) {
+    size_t count = coll->op->signature.count;
+    size_t start = MU_MIN((step * coll->count + index) * coll->chunk, count);
+    return (mu_block){start * coll->element_size,
+                      MU_MIN(coll->chunk, count - start) * coll->element_size};
 }
 
-static size_t result_region(const mu_board *board) {
-    return (board->count - 1) * board->chunk * board->element_size;
+static size_t result_region(const mu_shm_coll *coll) {
+    return (coll->count - 1) * coll->chunk * coll->element_size;
 }
 
-static void plan_sliced(mu_board *board) {
-    size_t slice = divide_up(board->op->signature.count, board->count);
-    plan_chunks(board, mu_round_up(slice, MU_CACHE_LINE), board->count, STEP_BYTES);
-    board->steps++;
+static void plan_sliced(mu_shm_coll *coll) {
+    size_t slice = divide_up(coll->op->signature.count, coll->count);
+    plan_chunks(coll, mu_round_up(slice, MU_CACHE_LINE), coll->count, STEP_BYTES);
+    coll->steps++;
 }
 
-static void reduce_own_slice(mu_board *board, mu_block own, char *result) {
-    char *out = has_output(board) ? board->op->out + own.start : NULL;
-    bool streams = mu_handover_streams(&board->handover) && own.count >= MU_SMALLEST_STREAMED;
-    gather_regions(board, own, 1);
+static void reduce_own_slice(mu_shm_coll *coll, mu_block own, char *result) {
+    char *out = has_output(coll) ? coll->op->out + own.start : NULL;
+    bool streams = mu_handover_streams(&coll->handover) && own.count >= MU_SMALLEST_STREAMED;
+    gather_regions(coll, own, 1);
     if (streams || !out)
-        reduce_sources(board, own.count, result, out, streams);
+        reduce_sources(coll, own.count, result, out, streams);
     else
-        reduce_sources(board, own.count, out, result, streams_output(board));
+        reduce_sources(coll, own.count, out, result, streams_output(coll));
 }
 
-static void put_sliced(mu_board *board, char *slot) {
+static void put_sliced(mu_shm_coll *coll, char *slot) {
     mu_block own =
-        board->step > 0 ? slice_piece(board, board->index, board->step - 1) : (mu_block){0, 0};
+        coll->step > 0 ? slice_piece(coll, coll->index, coll->step - 1) : (mu_block){0, 0};
     if (own.count > 0)
-        reduce_own_slice(board, own, slot + result_region(board));
-    for (int index = 0; index < board->count; index++) {
-        if (index != board->index)
-            put_piece(board, slot + region_of(board, board->index, index), board->op->in,
-                      slice_piece(board, index, board->step));
+        reduce_own_slice(coll, own, slot + result_region(coll));
+    for (int index = 0; index < coll->count; index++) {
+        if (index != coll->index)
+            put_piece(coll, slot + region_of(coll, coll->index, index), coll->op->in,
+                      slice_piece(coll, index, coll->step));
     }
 }
 
-static void take_sliced(mu_board *board) {
-    if (board->step == 0 || !has_output(board))
+static void take_sliced(mu_shm_coll *coll) {
+    if (coll->step == 0 || !has_output(coll))
         return;
-    for (int distance = 1; distance < board->count; distance++) {
-        int index = neighbour(board, distance);
-        take_piece(board, slice_piece(board, index, board->step - 1),
-                   mu_board_slot(board, index, 0) + result_region(board));
+    for (int distance = 1; distance < coll->count; distance++) {
+        int index = neighbour(coll, distance);
+        take_piece(coll, slice_piece(coll, index, coll->step - 1),
+                   mu_shm_coll_slot(coll, index, 0) + result_region(coll));
     }
 }
 
@@ -338,14 +337,14 @@ static const mu_algorithm by_kind[MU_KIND_COUNT] = {
     [MU_ALL_TO_ALL] = {plan_block_per_rank, put_block_per_rank, take_exchanged},
 };
 
-const mu_algorithm *mu_algorithm_for(const mu_board *board, const mu_op *op) {
+const mu_algorithm *mu_algorithm_for(const mu_shm_coll *coll, const mu_op *op) {
     const mu_signature *signature = &op->signature;
-    if (mu_board_is_signature_only(op))
+    if (mu_shm_coll_is_signature_only(op))
         return &signatures;
     if (signature->kind == MU_ALL_TO_ALL && (signature->flags & MU_UNEVEN))
         return &counted;
     if ((signature->kind == MU_ALL_REDUCE || signature->kind == MU_REDUCE) &&
-        signature->count * board->element_size * (board->count - 1) > UNSLICED_READ_BYTES)
+        signature->count * coll->element_size * (coll->count - 1) > UNSLICED_READ_BYTES)
         return &sliced;
     return &by_kind[signature->kind];
 }

@@ -6,23 +6,23 @@
  * checks every other before it takes a byte. The root of a broadcast that fits its cell takes
  * nothing, so it goes on and checks in a later round. Every function is called with the ledger's
  * lock. */
-#ifndef MU_HOST_SHM_BOARD_H
-#define MU_HOST_SHM_BOARD_H
+#ifndef MU_HOST_SHM_COLL_H
+#define MU_HOST_SHM_COLL_H
 
 #include "host/shm/copy.h"
 #include "host/shm/segment.h"
 
-typedef struct mu_board mu_board;
+typedef struct mu_shm_coll mu_shm_coll;
 
 /* A way through one collective. */
 typedef struct mu_algorithm {
     /* Sets `steps`, `chunk` and `put_bytes`. */
-    void (*plan)(mu_board *board);
-    void (*put)(mu_board *board, char *slot);
-    void (*take)(mu_board *board);
+    void (*plan)(mu_shm_coll *coll);
+    void (*put)(mu_shm_coll *coll, char *slot);
+    void (*take)(mu_shm_coll *coll);
 } mu_algorithm;
 
-struct mu_board {
+struct mu_shm_coll {
     const mu_segment *segment;
     mu_health *health;
     int count;
@@ -49,32 +49,32 @@ struct mu_board {
     const void **sources;
 };
 
-muster_status mu_board_init(mu_board *board, const mu_segment *segment, mu_health *health);
-void mu_board_free(mu_board *board);
+muster_status mu_shm_coll_init(mu_shm_coll *coll, const mu_segment *segment, mu_health *health);
+void mu_shm_coll_free(mu_shm_coll *coll);
 
 /* Whether the ranks have only to compare signatures, as for a barrier or the check of a kernel. */
-bool mu_board_is_signature_only(const mu_op *op);
+bool mu_shm_coll_is_signature_only(const mu_op *op);
 /* Publishes such an operation ahead of its turn, so that a burst of them needs no lock-step. All
  * that come before it must have been announced too. False if too many are. */
-bool mu_board_announce(mu_board *board, const mu_op *op);
+bool mu_shm_coll_announce(mu_shm_coll *coll, const mu_op *op);
 
 /* Begins the next collective, whose root and blocks go by place on this machine. Its signature is
  * checked as that of `blamed`, which is `op` unless that is a stage of a larger collective. */
-void mu_board_start(mu_board *board, const mu_op *op, const mu_op *blamed, size_t out_bytes);
+void mu_shm_coll_start(mu_shm_coll *coll, const mu_op *op, const mu_op *blamed, size_t out_bytes);
 /* Takes at most one step; true if it did. `op` is NULL once the collective is over. */
-bool mu_board_advance(mu_board *board);
+bool mu_shm_coll_advance(mu_shm_coll *coll);
 /* Wakes the peers that sleep. Its fence waits for our last store, so it comes after a first look
  * at their cells, whose misses then overlap ours. It must come before the lock is dropped. */
-void mu_board_ring(mu_board *board);
+void mu_shm_coll_ring(mu_shm_coll *coll);
 
 /* For algorithms: what the rank at `index` put in the step `back` steps before this one. */
-static inline char *mu_board_slot(const mu_board *board, int index, int back) {
-    uint64_t round = board->rounds_done + 1 - back;
-    if (board->put_bytes <= MU_ROUND_INLINE)
-        return mu_segment_head(board->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
-    return mu_segment_slot(board->segment, index, board->slot_turn - back);
+static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index, int back) {
+    uint64_t round = coll->rounds_done + 1 - back;
+    if (coll->put_bytes <= MU_ROUND_INLINE)
+        return mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
+    return mu_segment_slot(coll->segment, index, coll->slot_turn - back);
 }
 
-const mu_algorithm *mu_algorithm_for(const mu_board *board, const mu_op *op);
+const mu_algorithm *mu_algorithm_for(const mu_shm_coll *coll, const mu_op *op);
 
 #endif

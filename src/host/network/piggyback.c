@@ -32,15 +32,15 @@ static size_t whole_count(const mu_run *run) {
     return signature->count * (per_rank && !run->op->in_starts ? run->placement->size : 1);
 }
 
-bool mu_cargo_choose(mu_run *run) {
+bool mu_piggyback_choose(mu_run *run) {
     const mu_op *op = run->op;
     const mu_signature *signature = &op->signature;
     const mu_kind_info *kind = &mu_kinds[signature->kind];
-    mu_cargo *cargo = &run->cargo;
+    mu_piggyback *piggyback = &run->piggyback;
     size_t rows = signature->kind == MU_ALL_TO_ALL ? run->placement->size : 1;
-    *cargo = (mu_cargo){.dtype = MUSTER_U8, .op = MUSTER_BOR};
+    *piggyback = (mu_piggyback){.dtype = MUSTER_U8, .op = MUSTER_BOR};
     if (is_pairwise(op)) {
-        *cargo = (mu_cargo){.count = 1, .dtype = MUSTER_U64, .op = MUSTER_SUM};
+        *piggyback = (mu_piggyback){.count = 1, .dtype = MUSTER_U64, .op = MUSTER_SUM};
         return mu_op_on_device(op);
     }
     if (mu_op_on_device(op) || kind->out.shape == MU_NO_BLOCK)
@@ -50,24 +50,24 @@ bool mu_cargo_choose(mu_run *run) {
     if (whole_count(run) > most_carried(run) / size / rows)
         return false;
     if (kind->reduces)
-        *cargo =
-            (mu_cargo){.count = whole_count(run), .dtype = signature->dtype, .op = signature->op};
+        *piggyback = (mu_piggyback){
+            .count = whole_count(run), .dtype = signature->dtype, .op = signature->op};
     else
-        cargo->count = whole_count(run) * size * rows;
+        piggyback->count = whole_count(run) * size * rows;
     return true;
 }
 
-void mu_cargo_lay_out(mu_run *run, mu_carver *carver) {
-    mu_cargo *cargo = &run->cargo;
+void mu_piggyback_lay_out(mu_run *run, mu_arena *arena) {
+    mu_piggyback *piggyback = &run->piggyback;
     size_t members = mu_run_count_members(run);
-    size_t bytes = cargo->count * mu_dtypes[cargo->dtype].size;
-    size_t partial_bytes = cargo->count * mu_partial_size(cargo->dtype, cargo->op);
-    cargo->image = mu_carve(carver, bytes);
-    cargo->spare = mu_carve(carver, bytes);
-    cargo->ours = mu_carve(carver, partial_bytes);
-    cargo->theirs = mu_carve(carver, partial_bytes);
-    cargo->from_members = mu_carve(carver, (members - 1) * bytes);
-    cargo->sources = mu_carve(carver, members * sizeof(void *));
+    size_t bytes = piggyback->count * mu_dtypes[piggyback->dtype].size;
+    size_t partial_bytes = piggyback->count * mu_partial_size(piggyback->dtype, piggyback->op);
+    piggyback->image = mu_arena_take(arena, bytes);
+    piggyback->spare = mu_arena_take(arena, bytes);
+    piggyback->ours = mu_arena_take(arena, partial_bytes);
+    piggyback->theirs = mu_arena_take(arena, partial_bytes);
+    piggyback->from_members = mu_arena_take(arena, (members - 1) * bytes);
+    piggyback->sources = mu_arena_take(arena, members * sizeof(void *));
 }
 
 static uint64_t hash_pair(int sender, int receiver, size_t count) {
@@ -84,8 +84,8 @@ static uint64_t sum_counts(const mu_run *run) {
     return sum;
 }
 
-bool mu_cargo_counts_agree(const mu_run *run) {
-    return !is_pairwise(run->op) || *(const uint64_t *)(void *)run->cargo.result == 0;
+bool mu_piggyback_counts_agree(const mu_run *run) {
+    return !is_pairwise(run->op) || *(const uint64_t *)(void *)run->piggyback.result == 0;
 }
 
 /* Where this rank's input lies in the image, in elements. */
@@ -98,27 +98,27 @@ static size_t input_start(const mu_run *run) {
     return 0;
 }
 
-void mu_cargo_load(mu_run *run) {
+void mu_piggyback_load(mu_run *run) {
     const mu_op *op = run->op;
-    mu_cargo *cargo = &run->cargo;
+    mu_piggyback *piggyback = &run->piggyback;
     bool reduces = mu_kinds[op->signature.kind].reduces;
-    cargo->in = reduces ? op->in : cargo->image;
-    cargo->result = op->signature.kind == MU_ALL_REDUCE ? op->out : cargo->spare;
+    piggyback->in = reduces ? op->in : piggyback->image;
+    piggyback->result = op->signature.kind == MU_ALL_REDUCE ? op->out : piggyback->spare;
     if (is_pairwise(op)) {
-        *(uint64_t *)(void *)cargo->image = sum_counts(run);
+        *(uint64_t *)(void *)piggyback->image = sum_counts(run);
     } else if (!reduces) {
-        memset(cargo->image, 0, cargo->count);
+        memset(piggyback->image, 0, piggyback->count);
         if (op->in)
-            memcpy(cargo->image + input_start(run) * mu_op_element_size(op), op->in,
+            memcpy(piggyback->image + input_start(run) * mu_op_element_size(op), op->in,
                    mu_op_in_bytes(op));
     }
 }
 
-void mu_cargo_unload(const mu_run *run) {
+void mu_piggyback_unload(const mu_run *run) {
     const mu_op *op = run->op;
-    const char *result = run->cargo.result;
+    const char *result = run->piggyback.result;
     size_t size = mu_op_element_size(op);
-    if (run->cargo.count == 0 || !op->out || result == op->out || is_pairwise(op))
+    if (run->piggyback.count == 0 || !op->out || result == op->out || is_pairwise(op))
         return;
     if (mu_kinds[op->signature.kind].in.shape == MU_BLOCK_PER_RANK)
         result += mu_op_in_block(op, run->placement->rank).start * size;

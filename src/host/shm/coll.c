@@ -1,0 +1,156 @@
+#include "host/shm/coll.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+
+/* A cell is reused once no peer can still want it. A rank publishes at most these two spans past
+ * the last round that it has checked, and a peer has checked at most as far behind that round. */
+enum { MOST_ANNOUNCED = 60, MOST_UNCHECKED = 60, CELLS_AHEAD = 2 };
+_Static_assert(2 * (MOST_ANNOUNCED + MOST_UNCHECKED + 1) < MU_ROUND_CELLS,
+               "cells last long enough");
+
+muster_status mu_shm_coll_init(mu_shm_coll *coll, const mu_segment *segment, mu_health *health) {
+    coll->segment = segment;
+    coll->health = health;
+    coll->count = segment->count;
+    coll->index = segment->index;
+    coll->sources = calloc(segment->count, sizeof *coll->sources);
+    return coll->sources ? MUSTER_OK : mu_out_of_memory();
+}
+
+void mu_shm_coll_free(mu_shm_coll *coll) {
+    free((void *)coll->sources);
+}
+
+static mu_round_cell *cell_of(const mu_shm_coll *coll, int index, uint64_t round) {
+    return &mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS];
+}
+
+static void publish(mu_shm_coll *coll, const mu_op *op) {
+    uint64_t round = ++coll->rounds_published;
+    mu_round_cell *cell = cell_of(coll, coll->index, round);
+    cell->signature = op->signature;
+    atomic_store_explicit(&cell->round, round, memory_order_release);
+    coll->owes_ring = true;
+}
+
+bool mu_shm_coll_is_signature_only(const mu_op *op) {
+    if (op->signature.kind == MU_ALL_TO_ALL && (op->signature.flags & MU_UNEVEN))
+        return false;
+    return mu_op_on_device(op) || mu_kinds[op->signature.kind].out.shape == MU_NO_BLOCK;
+}
+
+bool mu_shm_coll_announce(mu_shm_coll *coll, const mu_op *op) {
+    if (coll->rounds_published - coll->rounds_done >= MOST_ANNOUNCED)
+        return false;
+    publish(coll, op);
+    return true;
+}
+
+static void put_step(mu_shm_coll *coll) {
+    coll->algorithm->put(coll, mu_shm_coll_slot(coll, coll->index, 0));
+    publish(coll, coll->blamed);
+}
+
+void mu_shm_coll_start(mu_shm_coll *coll, const mu_op *op, const mu_op *blamed, size_t out_bytes) {
+    coll->op = op;
+    coll->blamed = blamed;
+    coll->step = 0;
+    coll->element_size = mu_op_element_size(op);
+    coll->out_bytes = out_bytes;
+    coll->algorithm = mu_algorithm_for(coll, op);
+    coll->algorithm->plan(coll);
+    if (coll->rounds_published == coll->rounds_done)
+        put_step(coll);
+}
+
+static bool has_published(const mu_shm_coll *coll, int index, uint64_t round) {
+    return atomic_load_explicit(&cell_of(coll, index, round)->round, memory_order_acquire) == round;
+}
+
+/* Whether the peer made the same call in that round, which it has published. */
+static bool agrees(mu_shm_coll *coll, int index, uint64_t round, const mu_signature *signature) {
+    if (MU_LIKELY(mu_signatures_equal(&cell_of(coll, index, round)->signature, signature)))
+        return true;
+    /* Each unchecked round was a whole collective. */
+    mu_op blamed = *coll->blamed;
+    blamed.signature = *signature;
+    blamed.sequence -= coll->rounds_done + 1 - round;
+    coll->stuck = true;
+    mu_health_report_mismatch(coll->health, &blamed);
+    return false;
+}
+
+static bool has_agreed_so_far(mu_shm_coll *coll, int index) {
+    uint64_t round = coll->rounds_done + 1;
+    for (uint64_t earlier = round - coll->rounds_unchecked; earlier < round; earlier++) {
+        if (!agrees(coll, index, earlier, &cell_of(coll, coll->index, earlier)->signature))
+            return false;
+    }
+    return agrees(coll, index, round, &coll->blamed->signature);
+}
+
+/* It looks at all the missing ranks, and not just the first, so that the misses overlap. */
+static bool all_have_arrived(mu_shm_coll *coll) {
+    uint64_t round = coll->rounds_done + 1;
+    int first_missing = coll->count;
+    for (int index = coll->count - 1; index >= coll->arrived; index--) {
+        if (index != coll->index && !has_published(coll, index, round))
+            first_missing = index;
+    }
+    for (; coll->arrived < first_missing; coll->arrived++) {
+        if (coll->step == 0 && coll->arrived != coll->index &&
+            !has_agreed_so_far(coll, coll->arrived))
+            return false;
+    }
+    return first_missing == coll->count;
+}
+
+static bool is_broadcast_in_cell(const mu_shm_coll *coll) {
+    const mu_op *op = coll->op;
+    return op->signature.kind == MU_BROADCAST && coll->put_bytes <= MU_ROUND_INLINE &&
+           op == coll->blamed && op->ledger->size == coll->count && !mu_op_on_device(op);
+}
+
+/* A root that runs ahead has filled its next cells already, and ours are next to be written. */
+static void prefetch_cells(const mu_shm_coll *coll) {
+    uint64_t round = coll->rounds_done + CELLS_AHEAD;
+    __builtin_prefetch(cell_of(coll, coll->op->signature.root, round));
+    mu_prefetch_for_write(cell_of(coll, coll->index, round));
+}
+
+bool mu_shm_coll_advance(mu_shm_coll *coll) {
+    bool in_cell = is_broadcast_in_cell(coll);
+    bool goes_ahead = in_cell && coll->op->signature.root == coll->index &&
+                      coll->rounds_unchecked < MOST_UNCHECKED;
+    if (MU_UNLIKELY(coll->stuck) || !(goes_ahead || all_have_arrived(coll)))
+        return false;
+    if (coll->steps > 1)
+        mu_shm_coll_ring(coll);
+    coll->algorithm->take(coll);
+    if (MU_UNLIKELY(coll->stuck))
+        return false;
+    coll->rounds_done++;
+    coll->rounds_unchecked = goes_ahead ? coll->rounds_unchecked + 1 : 0;
+    coll->slot_turn += !in_cell; /* only a round that all have waited for frees a slot */
+    coll->arrived = 0;
+    if (in_cell)
+        prefetch_cells(coll);
+    if (++coll->step == coll->steps)
+        coll->op = NULL;
+    else
+        put_step(coll);
+    return true;
+}
+
+void mu_shm_coll_ring(mu_shm_coll *coll) {
+    if (!coll->owes_ring)
+        return;
+    coll->owes_ring = false;
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int index = 0; index < coll->count; index++) {
+        if (index != coll->index)
+            mu_bell_ring_fenced(&mu_segment_head(coll->segment, index)->bell);
+    }
+}
