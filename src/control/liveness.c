@@ -136,8 +136,10 @@ static void share_answer(mu_node *node, const mu_peer_info *alive) {
 
 void mu_liveness_check_accusation(mu_control *control, const mu_note *note) {
     mu_gone gone;
-    if (read_accusation(control, *note, &gone) && gone.rank != control->rank)
-        raise_suspicion(control, gone.rank);
+    if (!read_accusation(control, *note, &gone) || gone.rank == control->rank)
+        return;
+    raise_suspicion(control, gone.rank);
+    mu_links_open(control, gone.rank); /* all the ranks in between may be lost or silent */
 }
 
 void mu_liveness_tell_new_link(mu_control *control, int rank) {

@@ -114,12 +114,12 @@ TEST(after_a_cut_only_the_majority_goes_on) {
     run(NAMESPACES_FIRST_V4, survive_partition);
 }
 
-/* TCP tries again after 6.2 s and then after 12.6 s, which is past the limit of 11 s. */
+/* TCP would try again about 7 s into the outage, and then not until after the limit of 12 s. */
 static void sit_out_an_outage(muster_group *group, int rank) {
     job_sync();
     if (rank == 0) {
         namespaces_cut('b');
-        test_sleep_ms(7000);
+        test_sleep_ms(8500);
         namespaces_heal('b');
         test_sleep_ms(4500);
     }
@@ -129,7 +129,7 @@ static void sit_out_an_outage(muster_group *group, int rank) {
 }
 
 TEST(an_outage_shorter_than_the_liveness_limit_loses_nobody) {
-    setenv("MUSTER_LIVENESS_MS", "11000", 1);
+    setenv("MUSTER_LIVENESS_MS", "12000", 1);
     run(NAMESPACES_FIRST_V4, sit_out_an_outage);
 }
 

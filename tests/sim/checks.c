@@ -136,7 +136,9 @@ void sim_check_finish(const sim_actor *actor) {
         /* A last call may succeed on some ranks, and the rest then shrink and make it again. */
         if (!own || !theirs || descends_from(own, theirs) || descends_from(theirs, own))
             continue;
-        bool both_healthy = !actor->process->is_excused && !other->process->is_excused;
+        /* A joiner cannot tell on which side of a cut it is taken in. */
+        bool both_healthy = !actor->process->is_excused && !other->process->is_excused &&
+                            !actor->is_joiner && !other->is_joiner;
         if (both_healthy || !may_fork())
             sim_report(SIM_TWO_GROUPS,
                        "actor %d goes on in a group of %d, and actor %d in one of %d", other->index,
