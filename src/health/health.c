@@ -117,7 +117,7 @@ void mu_health_release_failure_fd(mu_health *health) {
 
 /* ---- The ranks ---- */
 
-const mu_peer_info *mu_health_card(const mu_health *health, int rank) {
+const mu_peer_info *mu_health_peer(const mu_health *health, int rank) {
     return &health->peers[rank];
 }
 

@@ -32,7 +32,7 @@ muster_status mu_health_broadcast(mu_health *health, const int *members, int cou
                                   void *data, size_t length);
 
 /* Valid from when the ranks have met. */
-const mu_peer_info *mu_health_card(const mu_health *health, int rank);
+const mu_peer_info *mu_health_peer(const mu_health *health, int rank);
 /* At any time; its pid is 0 before the group has an endpoint. */
 mu_peer_info mu_health_own_info(mu_health *health);
 /* Whether the rank has closed or is lost. */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 static uint64_t machine_id(const mu_health *health, int rank) {
-    return mu_health_card(health, rank)->machine;
+    return mu_health_peer(health, rank)->machine;
 }
 
 static int compare_ranks(const void *left, const void *right, void *health) {

@@ -32,7 +32,7 @@ static void attend(void *arg) {
 
 static muster_status open_watched(mu_remote *remote, mu_ucx **ucx) {
     mu_ledger *ledger = remote->ledger;
-    MU_TRY(mu_ucx_open(ledger, &mu_health_card(remote->health, ledger->rank)->address,
+    MU_TRY(mu_ucx_open(ledger, &mu_health_peer(remote->health, ledger->rank)->address,
                        remote->events, ucx));
     remote->watch.fd = mu_ucx_event_fd(*ucx);
     muster_status status = mu_watcher_add(&remote->watch);

@@ -40,12 +40,12 @@ static socket_name name_of(const invitation *invited) {
 
 static muster_status lay_out(mu_segment *segment, const mu_ledger *ledger,
                              const mu_health *health) {
-    uint64_t machine = mu_health_card(health, ledger->rank)->machine;
+    uint64_t machine = mu_health_peer(health, ledger->rank)->machine;
     segment->ranks = calloc(MU_MIN(ledger->size, MU_MOST_LOCAL_RANKS), sizeof *segment->ranks);
     if (!segment->ranks)
         return mu_out_of_memory();
     for (int rank = 0; rank < ledger->size; rank++) {
-        if (mu_health_card(health, rank)->machine != machine)
+        if (mu_health_peer(health, rank)->machine != machine)
             continue;
         if (segment->count == MU_MOST_LOCAL_RANKS)
             return mu_error(MUSTER_ERR_SYSTEM, "a group can have at most %d ranks on one machine",
