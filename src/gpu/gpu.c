@@ -54,6 +54,7 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
     made->ledger = ledger;
     made->health = health;
     made->config = *config;
+    made->loading_cuda.level = made->loading_nccl.level = MU_LOCK_OUTER;
     made->layout = layouts[ledger->peers];
     made->pair_lanes = (_Atomic(mu_lane *) *)(made + 1);
     mu_list_init(&made->lanes);

@@ -34,7 +34,7 @@ static muster_status grow(mu_lane *lane) {
 
 /* The lock keeps other lanes, of any group, from starting kernels that this one would wait for. */
 muster_status mu_lane_grow_stacks(mu_lane *lane) {
-    static mu_lock lock;
+    static mu_lock lock = {.level = MU_LOCK_OUTER};
     mu_lock_take(&lock);
     muster_status status = lane->gpu->has_stacks ? MUSTER_OK : grow(lane);
     mu_lock_drop(&lock);

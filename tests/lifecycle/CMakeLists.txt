@@ -1,2 +1,2 @@
-muster_add_tests(test_network)
+muster_add_tests(soak_support)
 target_link_options(lifecycle_threads_test PRIVATE LINKER:--wrap=mu_health_report_death)

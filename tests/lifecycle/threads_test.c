@@ -4,6 +4,7 @@
 #include "group/group.h"
 #include "host/shm/segment.h"
 #include "network/machines.h"
+#include "soak/usage.h"
 
 #include <errno.h>
 #include <linux/filter.h>
@@ -64,6 +65,28 @@ MACHINES_TEST(idle_groups_have_no_thread_of_their_own, "aab") {
     }
     while (test_count_threads("muster-") > 0)
         test_sleep_ms(1);
+}
+
+/* Each first rank of a machine has a UCX worker, and is connected to two others. */
+MACHINES_TEST(a_further_group_takes_at_most_six_descriptors, "abcdd") {
+    enum { FURTHER = 8 };
+    muster_group *first = job_open(NULL), *further[FURTHER];
+    check_sum(first, 1000);
+    job_sync();
+    int64_t before = usage_now().descriptors;
+    job_sync();
+    for (int i = 0; i < FURTHER; i++) {
+        further[i] = split_off(first);
+        check_sum(further[i], 1000);
+    }
+    job_sync();
+    /* Those that forming or connecting needs for a moment may still be open. */
+    while (usage_now().descriptors - before > 6 * FURTHER)
+        test_sleep_ms(10);
+    job_sync();
+    for (int i = 0; i < FURTHER; i++)
+        CHECK_OK(muster_group_close(further[i]));
+    CHECK_OK(muster_group_close(first));
 }
 
 static _Atomic int callbacks_begun;

@@ -51,6 +51,7 @@ mu_buffers *mu_buffers_create(mu_ipc *ipc) {
     mu_buffers *buffers = calloc(1, sizeof *buffers + ledger->size * sizeof(imports));
     if (buffers) {
         buffers->ipc = ipc;
+        buffers->exporting.level = buffers->importing.level = MU_LOCK_OUTER;
         buffers->own_ids = ipc->exports[ledger->rank].ids;
     }
     return buffers;
