@@ -22,6 +22,10 @@ DEVICE = torch.device("cuda:0" if ranks.ON_GPU else "cpu")
 _device = DEVICE  # in a rank, that of its case
 
 
+def chosen_transport():
+    return "nccl" if os.environ.get("MUSTER_GPU_TRANSPORT", "nccl") == "nccl" else "ipc"
+
+
 class Case(ranks.Case):
     """`platform` is one of devices.py, and `device` is its torch.device.
 
@@ -41,8 +45,7 @@ class Case(ranks.Case):
 
     def enter_rank(self):
         global _device
-        chosen = "nccl" if os.environ["MUSTER_GPU_TRANSPORT"] == "nccl" else "ipc"
-        transport = self.transport or (chosen if ranks.ON_GPU else None)
+        transport = self.transport or (chosen_transport() if ranks.ON_GPU else None)
         self.platform = devices.start(transport, self.rank)
         self.device = _device = self.platform.device
 
