@@ -18,3 +18,9 @@ if(NOT MUSTER_SANITIZE)
   set_tests_properties(python_tests PROPERTIES LABELS python ENVIRONMENT
                        "MUSTER_TEST_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
 endif()
+
+# .ci/sanitized-python preloads it.
+add_library(guard_freed_pages MODULE EXCLUDE_FROM_ALL guard_freed_pages.c)
+if(MUSTER_SANITIZE MATCHES address)
+  add_dependencies(tests guard_freed_pages)
+endif()
