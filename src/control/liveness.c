@@ -75,7 +75,11 @@ static bool read_accusation(const mu_control *control, mu_note note, mu_gone *go
 
 bool mu_liveness_believes(const mu_control *control, const mu_note *note) {
     mu_gone gone;
-    if (!read_accusation(control, *note, &gone) || mu_members_is_gone(control, gone.rank))
+    if (!read_accusation(control, *note, &gone))
+        return true;
+    /* That the accused has since closed the group does not bear the accuser out. */
+    mu_standing standing = mu_members_standing(control, gone.rank);
+    if (standing == MU_LOST || standing == MU_UNREACHABLE)
         return true;
     if (control->peers[gone.rank].process == control->node->process)
         return mu_liveness_was_stopped(control);
@@ -183,8 +187,8 @@ static int64_t watch(mu_control *control, const mu_link *link) {
     return mu_control_now(control) + limit / 2;
 }
 
-/* A link that is still there long after the limit leads to a rank that answers by other paths. The
- * rank with several such links leaves first, and else the higher of the two. */
+/* A rank that still answers after its link has been silent for the limit does so by other paths.
+ * The rank with several such links leaves first, and else the higher of the two. */
 static int64_t leave_if_partly_cut_off(mu_control *control) {
     int64_t limit = limit_of(control);
     int64_t now = mu_control_now(control);
@@ -195,7 +199,7 @@ static int64_t leave_if_partly_cut_off(mu_control *control) {
         const mu_suspect *suspect = mu_map_find(&control->liveness.suspects, link->rank);
         int64_t heard_ns = link->peer->heard_ns;
         if (link->peer->process == control->node->process || !suspect || is_open(suspect) ||
-            suspect->changed_ns - heard_ns < limit * 3 / 4)
+            suspect->changed_ns - heard_ns < limit / 8 * 9)
             continue;
         int64_t wait = ++broken > 1                      ? limit
                        : (int)link->rank < control->rank ? 2 * limit
