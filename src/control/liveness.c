@@ -1,5 +1,9 @@
 #include "control/control.h"
 
+/* In a group this small, all the ranks between two healthy ones may be silent. So each rank links
+ * to a suspect, and the answer can come directly. */
+enum { SMALL_GROUP = 32 };
+
 /* The body of SUSPECT and ALIVE. */
 typedef struct suspicion {
     int32_t rank;
@@ -77,9 +81,11 @@ bool mu_liveness_believes(const mu_control *control, const mu_note *note) {
     mu_gone gone;
     if (!read_accusation(control, *note, &gone))
         return true;
-    /* That the accused has since closed the group does not bear the accuser out. */
+    /* That the accused has since closed the group does not bear the accuser out, unless this rank
+     * was stopped and so could not see for itself. */
     mu_standing standing = mu_members_standing(control, gone.rank);
-    if (standing == MU_LOST || standing == MU_UNREACHABLE)
+    if (standing == MU_LOST || standing == MU_UNREACHABLE ||
+        (standing == MU_CLOSED && mu_liveness_was_stopped(control)))
         return true;
     if (control->peers[gone.rank].process == control->node->process)
         return mu_liveness_was_stopped(control);
@@ -160,9 +166,12 @@ bool mu_liveness_receive(mu_control *control, mu_note *note) {
     suspicion news;
     if (!mu_note_take(note, &news, sizeof news) || !mu_control_has_rank(control, news.rank))
         return false;
-    if (!mu_members_is_gone(control, news.rank) && learn(control, note->type, news) &&
-        note->type == MU_NOTE_ALIVE)
+    if (mu_members_is_gone(control, news.rank) || !learn(control, note->type, news))
+        return true;
+    if (note->type == MU_NOTE_ALIVE)
         share_answer(control->node, &control->peers[news.rank]);
+    else if (control->size <= SMALL_GROUP)
+        mu_links_open(control, news.rank);
     return true;
 }
 

@@ -91,7 +91,11 @@ static bool may_fork(void) {
 }
 
 void sim_check_fork(const sim_group *earlier, const sim_group *later) {
-    if (!may_fork())
+    /* Ranks that wake when all who gave up on them have ended may never have been told. */
+    bool has_ended = true;
+    for (int rank = 0; rank < earlier->size; rank++)
+        has_ended &= process_at(earlier, rank)->has_ended;
+    if (!may_fork() && !has_ended)
         sim_report(SIM_MEMBERS_DIFFER, "one call has given groups of %d and of %d ranks",
                    earlier->size, later->size);
 }

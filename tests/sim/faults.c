@@ -59,9 +59,11 @@ static void update_excuses(void) {
         world.has_long_cut |= fault->has_begun && is_a_cut(fault);
         has_pause |= fault->has_begun && fault->kind == SIM_JOB_PAUSE;
     }
-    /* A rank that has just been stopped believes any accuser, even one that was cut off. */
+    /* A rank that has just been stopped believes any accuser, even one that was cut off. A joiner
+     * has not seen what came before it, and may doubt a true accusation. */
     for (sim_process *next = world.processes; next < world.processes + world.process_count; next++)
-        next->is_excused |= next->is_victim || (has_pause && world.has_long_cut);
+        next->is_excused |=
+            next->is_victim || (world.has_long_cut && (has_pause || next->actors->is_joiner));
 }
 
 static void update_quiet(void) {
