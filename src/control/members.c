@@ -45,6 +45,7 @@ static void add_loss(mu_text *text, const mu_control *control, int rank, mu_loss
 }
 
 static bool record(mu_control *control, const mu_gone *gone) {
+    control->members.any_gone = true;
     if (gone->rank == control->rank) {
         control->members.own = gone->standing;
         return true;

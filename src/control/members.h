@@ -43,6 +43,7 @@ typedef struct mu_gone_member {
 typedef struct mu_membership {
     mu_map gone; /* of the other ranks */
     mu_standing own;
+    _Atomic bool any_gone; /* for readers without the lock */
     uint64_t own_collectives;
     int lowest;    /* all below it are gone */
     int successor; /* the next rank present, when the ring was last checked */

@@ -13,7 +13,8 @@ enum { LONGEST_LIST = 1 << 20 };
 /* A small send to a rank that has left would vanish without a sign. Left pending instead, it is
  * found by the watchdog, which has the words for it. */
 static inline void submit_to_host(muster_group *group, mu_op *op) {
-    if (op->signature.kind != MU_SEND || MU_LIKELY(!mu_health_is_gone(group->health, op->peer)))
+    if (op->signature.kind != MU_SEND || MU_LIKELY(!mu_health_is_any_gone(group->health)) ||
+        !mu_health_is_gone(group->health, op->peer))
         mu_host_submit(group->host, op);
 }
 

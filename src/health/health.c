@@ -135,6 +135,10 @@ bool mu_health_is_gone(const mu_health *health, int rank) {
     return is_gone;
 }
 
+bool mu_health_is_any_gone(const mu_health *health) {
+    return health->control.members.any_gone;
+}
+
 void mu_health_set_informed(mu_health *health, int level) {
     mu_control *control = mu_health_lock(health);
     if (control)

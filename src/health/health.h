@@ -37,6 +37,8 @@ const mu_peer_info *mu_health_peer(const mu_health *health, int rank);
 mu_peer_info mu_health_own_info(mu_health *health);
 /* Whether the rank has closed or is lost. */
 bool mu_health_is_gone(const mu_health *health, int rank);
+/* Whether any rank is. Takes no lock, so that a send need not wait for the control thread. */
+bool mu_health_is_any_gone(const mu_health *health);
 /* After a failure: how far this rank is informed; see control/informed.h. */
 void mu_health_set_informed(mu_health *health, int level);
 /* The lowest level among the ranks that this one can still reach, itself included. */

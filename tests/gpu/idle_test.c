@@ -3,8 +3,11 @@
 
 #include "base/compiler.h"
 
+/* The real driver's and NCCL's threads take their creator's name, and so cannot be told apart. */
 static void await_threads(const char *name, int most) {
-    while (test_count_threads(name) > most)
+    if (gpu_is_real())
+        test_sleep_ms(200);
+    while (!gpu_is_real() && test_count_threads(name) > most)
         test_sleep_ms(10);
 }
 
