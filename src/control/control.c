@@ -133,6 +133,7 @@ void mu_control_close(mu_control *control, uint64_t collectives) {
     control->closed = true;
     mu_members_leave(control, collectives);
     mu_links_flood(control, &(mu_note){.type = MU_NOTE_PING});
+    control->links.farewell_serial = control->node->serial;
 }
 
 void mu_control_free(mu_control *control) {

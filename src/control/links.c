@@ -80,7 +80,11 @@ bool mu_links_are_drained(const mu_control *control) {
     int64_t silent_since = mu_control_now(control) - control->liveness_ns / 2;
     for (size_t i = 0; i < control->links.map.count; i++) {
         const mu_peer *peer = mu_link_at(&control->links, i)->peer;
-        if (peer->unacknowledged.length > 0 && peer->heard_ns > silent_since)
+        mu_note_header oldest;
+        mu_note note;
+        /* Later notes may be other groups', and are acknowledged only with the next heartbeat. */
+        if (mu_next_note(&peer->unacknowledged, &(size_t){0}, &oldest, &note) &&
+            oldest.serial <= control->links.farewell_serial && peer->heard_ns > silent_since)
             return false;
     }
     return true;

@@ -19,6 +19,7 @@ typedef struct mu_links {
     mu_buffer history; /* every announcement so far */
     int held_count;
     uint64_t deaths_seen;
+    uint64_t farewell_serial; /* of the last note that closing sent */
 } mu_links;
 
 static inline mu_link *mu_link_at(const mu_links *links, size_t index) {
@@ -35,7 +36,7 @@ void mu_links_flood(mu_control *control, const mu_note *note);
 void mu_links_announce(mu_control *control, const mu_note *note);
 /* What has been sent on it is still delivered. */
 void mu_links_drop(mu_control *control, int rank);
-/* Whether the other ends have received all that was sent, or have fallen silent. */
+/* Whether the other ends have received the farewell, or have fallen silent. */
 bool mu_links_are_drained(const mu_control *control);
 
 void mu_links_receive(mu_control *control, mu_peer *peer, mu_route route, mu_note *note);
