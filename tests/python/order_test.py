@@ -110,7 +110,30 @@ class OnCpu(Order, Case):
         dist.destroy_process_group(gloo)
 
 
-class OverNccl(Order, Case):
+class OrderOnGpu(Order):
+    def chain_across_streams(self, first, second):
+        """`first` and `second` are views of one tensor, summed on two streams in turn."""
+        side = self.platform.new_stream()
+        self.check_sum()
+        self.platform.synchronize()
+        self.platform.stall(0.2)
+        dist.all_reduce(first)
+        with side:
+            dist.all_reduce(second)
+        self.platform.synchronize()
+
+    def test_a_copy_on_another_stream_follows_a_blocking_collective(self):
+        data = block(self.rank, 4, 6)
+        self.chain_across_streams(data, data[:, ::2])
+        self.same(data[:, ::2], self.total(4, 6)[:, ::2] * self.size)
+
+    def test_a_kernel_on_another_stream_follows_a_blocking_copy(self):
+        data = block(self.rank, 4, 6)
+        self.chain_across_streams(data[:, ::2], data)
+        self.same(data[:, ::2], self.total(4, 6)[:, ::2] * self.size)
+
+
+class OverNccl(OrderOnGpu, Case):
     transport = "nccl"
 
     def test_a_synchronize_covers_what_was_posted(self):
@@ -136,7 +159,7 @@ class OverNccl(Order, Case):
         graph.reset()
 
 
-class OverIpc(Order, Case):
+class OverIpc(OrderOnGpu, Case):
     transport = "ipc"
 
     def test_posting_lists_does_not_wait_for_the_peer(self):

@@ -8,6 +8,7 @@
 #include "bundle.cpp"
 #include "collectives.cpp"
 #include "device_operation.cpp"
+#include "driver.cpp"
 #include "ending.cpp"
 #include "group.cpp"
 #include "host_operation.cpp"
@@ -16,6 +17,7 @@
 #include "profiling.cpp"
 #include "sequence.cpp"
 #include "stalemate.cpp"
+#include "trail.cpp"
 #include "transfers.cpp"
 #include "views.cpp"
 // NOLINTEND(bugprone-suspicious-include)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "operation.h"
+#include "trail.h"
 
 #include <map>
 
@@ -28,11 +29,15 @@ class Backlog {
     bool has_lost_work();
     // Has those with staged outputs that came before `later` yield to it, oldest first.
     void make_way_for(const Operation &later);
+    Trail &trail() {
+        return trail_;
+    }
 
   private:
     c10::intrusive_ptr<Operation> next_if_dropped();
     c10::intrusive_ptr<Operation> next_staged(uint64_t after, const Operation &later);
 
+    Trail trail_;
     std::mutex mutex_;
     std::list<c10::intrusive_ptr<Operation>> list_;
     std::map<uint64_t, Operation *> staged_; // of those, by serial number

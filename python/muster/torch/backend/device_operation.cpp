@@ -1,14 +1,12 @@
 #include "device_operation.h"
 
 #include "backlog.h"
+#include "driver.h"
 #include "interpreter.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/ScopeExit.h>
-
-#include <dlfcn.h>
 
 namespace muster_torch {
 
@@ -23,18 +21,6 @@ c10::Stream current_stream(c10::Device device) {
 static c10::Stream side_stream(c10::Device device) {
     return c10::impl::VirtualGuardImpl(device.type())
         .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
-}
-
-// While a graph is being captured, CUDA forbids asking about any event unless the thread says that
-// it knows what it is doing. The library has loaded the driver.
-static bool has_happened(const c10::Event &event) {
-    constexpr int RELAXED = 2;
-    static const auto exchange_mode = reinterpret_cast<int (*)(int *)>(
-        dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuThreadExchangeStreamCaptureMode"));
-    int mode = RELAXED;
-    exchange_mode(&mode);
-    auto restore = c10::make_scope_exit([&] { exchange_mode(&mode); });
-    return event.query();
 }
 
 Future future_on_device(c10d::Work &work, c10::Device device) {
@@ -75,7 +61,10 @@ DeviceOperation::DeviceOperation(int rank, const Request &request, std::shared_p
 // muster orders the kernels of a group's collectives, but knows nothing of the copies around them.
 void DeviceOperation::follow_conflicting(const Request &request) {
     bool stages_inputs = buffers_.stages_inputs();
-    if (is_transfer() || backlog_->size() == 0)
+    if (is_transfer())
+        return;
+    number_ = backlog_->trail().precede(*group_, stream_, stages_inputs);
+    if (backlog_->size() == 0)
         return;
     for (const auto &pending :
          stages_inputs || backlog_->has_staged() ? backlog_->all() : Backlog::Operations()) {
@@ -147,7 +136,7 @@ void DeviceOperation::deliver_on(c10::Stream stream) {
             c10::StreamGuard guard(stream);
             buffers.copy_back();
             if (!outputs_.empty())
-                copied_.emplace(stream.device_type()).record(stream);
+                copies_ = std::make_shared<Copies>(stream);
         }
         if (stream != stream_)
             buffers.record_use(stream);
@@ -158,8 +147,8 @@ void DeviceOperation::order_after(c10::Stream stream) {
     await_queued();
     group_->check(muster_work_wait_stream(handle_.get(), stream.native_handle()));
     deliver_on(stream);
-    if (copied_)
-        copied_->block(stream);
+    if (copies_)
+        copies_->done.block(stream);
 }
 
 // For outputs that are to arrive though nobody waits.
@@ -182,16 +171,16 @@ bool DeviceOperation::poll() {
     if (is_captured() && !is_delivered_)
         return false;
     stages_outputs_ ? deliver_aside() : deliver_on(stream_);
-    if (copied_ && !is_captured() && !has_happened(*copied_))
+    if (copies_ && !is_captured() && !has_happened(copies_->done))
         return false;
     backlog_->remove(*this);
     return true;
 }
 
 void DeviceOperation::await_outputs() {
-    if (poll() || is_captured() || status(0) != MUSTER_OK || !copied_)
+    if (poll() || is_captured() || status(0) != MUSTER_OK || !copies_)
         return;
-    copied_->synchronize();
+    copies_->done.synchronize();
     poll();
 }
 
@@ -205,14 +194,18 @@ void DeviceOperation::yield_to(const Operation &later) {
 
 // ---- Waiting ----
 
-// Later calls follow the stream that it was posted on, so only on that is it out of their way.
+// Once the stream that it was posted on follows it, the trail can take its place in the backlog.
 void DeviceOperation::synchronize() {
     WithoutGil released;
     c10::Stream stream = current_stream(stream_.device());
     backlog_->make_way_for(*this);
     order_after(stream);
     throw_if_failed_late();
-    if (stream == stream_ && backlog_->size() > 0)
+    if (stream != stream_)
+        return;
+    if (!is_transfer())
+        backlog_->trail().note(number_, stream, handle_, copies_);
+    if (backlog_->size() > 0)
         backlog_->remove(*this);
 }
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "operation.h"
-
-#include <c10/core/Event.h>
+#include "trail.h"
 
 namespace muster_torch {
 
@@ -36,9 +35,10 @@ class DeviceOperation : public Operation {
     void deliver_aside();
     void order_after(c10::Stream stream);
 
-    const c10::Stream stream_;         // where it was posted
-    const bool is_alone_;              // in a group of one
-    std::optional<c10::Event> copied_; // after the copies of its outputs; fixed once delivered
+    const c10::Stream stream_;       // where it was posted
+    const bool is_alone_;            // in a group of one
+    uint64_t number_ = 0;            // in the trail
+    std::shared_ptr<Copies> copies_; // fixed once delivered
     std::once_flag future_made_;
     Future future_;
 };
