@@ -15,6 +15,7 @@ import muster.torch
 import stand_ins
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 muster.torch._groups._extension()  # now, so that compiling counts against no test's time
 
@@ -69,6 +70,8 @@ class Case(ranks.Case):
         self.sync()
 
     def same(self, actual, expected):
+        # On the CPU, since describing a difference takes calls that the stand-in device lacks.
+        actual, expected = tree_map_only(torch.Tensor, torch.Tensor.cpu, (actual, expected))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
     def check_sum(self, group=None):
