@@ -135,10 +135,30 @@ static void announce_if_completed(mu_control *control) {
     mu_links_announce(control, MU_NOTE(MU_NOTE_COMPLETED, &change->completed));
 }
 
+/* The ranks that are lost may have admitted a joiner, which would go on alone if the rest shrank
+ * the parent. So a grow needs no majority, unless there could then be one in each group: the absent
+ * in the parent, and the backers with the joiners in the child. This is not announced as COMPLETED,
+ * since it must not bind ranks beyond a cut. */
+static bool grows_without_majority(const mu_control *control) {
+    const mu_change *change = &control->change;
+    const mu_agreement *vote = &change->agreement;
+    int joiners = (int)(change->joiners.length / sizeof(mu_peer_info));
+    int64_t absent = (int64_t)control->size - vote->backers;
+    if (vote->round == 0 || vote->committed.length > 0 || joiners == 0 ||
+        change->joiners_number != change->voted_on)
+        return false;
+    return absent <= vote->backers || joiners <= absent - vote->backers;
+}
+
+static bool has_taken_place(const mu_control *control, uint64_t number) {
+    return control->change.completed >= number ||
+           (control->change.voted_on == number && grows_without_majority(control));
+}
+
 static void decide(mu_control *control) {
     mu_change *change = &control->change;
     bool is_out = mu_members_is_gone(control, control->rank);
-    if (!is_out && change->completed >= change->number) {
+    if (!is_out && has_taken_place(control, change->number)) {
         enter(control, MU_CHANGE_COMPLETED);
     } else if (is_out || change->agreement.round > 0 ||
                mu_control_now(control) >= change->deadline) {
@@ -214,7 +234,7 @@ int64_t mu_change_step(mu_control *control) {
     if (change->state == MU_CHANGE_UNDECIDED)
         decide(control);
     /* The others are in the child, so this rank must not shrink the parent and go on alone. */
-    if (change->given_up && change->completed >= change->given_up)
+    if (change->given_up && has_taken_place(control, change->given_up))
         mu_members_declare_lost(control, control->rank, MU_LEFT_BEHIND, 0);
     mu_agreement_step(control, &change->agreement);
     bool has_deadline =

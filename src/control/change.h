@@ -7,7 +7,8 @@
  *
  * A prepared rank cannot tell, and announces that it is UNDECIDED. Any rank that has completed the
  * change says so, which settles it. Meanwhile all vote, whatever their programs are doing: it
- * completes if all who are present are prepared, and are a majority.
+ * completes if all who are present are prepared, and are a majority. A grow can do with fewer;
+ * see change.c.
  *
  * A joiner is told its place before all this, and is admitted once an old member speaks to it in
  * the new group. */

@@ -25,6 +25,13 @@ TEST(random_schedules_keep_every_promise) {
           sum.accusations_held && sum.finished);
 }
 
+/* Rank 0 of two admits the joiner and dies, before rank 1 has finished the grow. */
+TEST(an_admitted_joiner_is_not_left_alone) {
+    sim_result result = sim_run(555415);
+    CHECK_EQ(result.breach, SIM_CLEAN);
+    CHECK(result.votes && result.grows == 2);
+}
+
 TEST(a_seed_replays_its_run) {
     for (uint64_t seed = 1; seed <= 50; seed++) {
         uint64_t fingerprint = sim_run(seed).fingerprint;
