@@ -115,6 +115,19 @@ static void strike(const sim_fault *fault, sim_process *process) {
     }
 }
 
+/* Deaths can have made the side that was drawn the larger one. It may then go on without the rest.
+ */
+static void strike_outnumbered(const sim_fault *fault) {
+    int lead = 0;
+    for (const sim_process *next = world.processes; next < world.processes + world.process_count;
+         next++) {
+        if (!next->has_ended)
+            lead += hits(fault, next->index) ? next->actor_count : -next->actor_count;
+    }
+    for (int index = 0; lead > 0 && index < world.process_count; index++)
+        world.processes[index].is_victim = true;
+}
+
 static void begin(void *arg) {
     sim_fault *fault = arg;
     sim_trace("FAULT: %s of processes %#x for %.3f s%s", names[fault->kind], fault->victims,
@@ -125,6 +138,8 @@ static void begin(void *arg) {
         if (hits(fault, index))
             strike(fault, &world.processes[index]);
     }
+    if (fault->kind == SIM_PARTITION || fault->kind == SIM_ONE_WAY)
+        strike_outnumbered(fault);
     if (is_a_cut(fault) || fault->kind == SIM_FREEZE)
         world.outage_ns += MU_MIN(fault->duration_ns, world.liveness_ns) + world.liveness_ns / 8;
     if (fault->duration_ns != MU_NEVER)
