@@ -132,6 +132,17 @@ class OrderOnGpu(Order):
         self.chain_across_streams(data[:, ::2], data)
         self.same(data[:, ::2], self.total(4, 6)[:, ::2] * self.size)
 
+    def test_another_stream_reads_a_list_only_once_it_is_filled(self):
+        """The copies race with the next collective, and cannot be held back, so it is repeated."""
+        for length in range(5, 155):
+            side = self.platform.new_stream()
+            outputs = [strided(blank(6, length)) for _ in range(self.size)]
+            dist.all_gather(outputs, block(self.rank, 6, length))
+            with side:
+                work = dist.all_reduce(outputs[-1], async_op=True)
+            work.wait()
+            self.same(outputs[-1], block(self.size - 1, 6, length) * self.size)
+
 
 class OverNccl(OrderOnGpu, Case):
     transport = "nccl"

@@ -135,8 +135,7 @@ void DeviceOperation::deliver_on(c10::Stream stream) {
         if (stages_outputs_) {
             c10::StreamGuard guard(stream);
             buffers.copy_back();
-            if (!outputs_.empty())
-                copies_ = std::make_shared<Copies>(stream);
+            copies_ = std::make_shared<Copies>(stream);
         }
         if (stream != stream_)
             buffers.record_use(stream);
