@@ -17,6 +17,11 @@ from .model import Model, takes_source
 
 UNWRITTEN = -7
 
+# PyTorch notes an open batch for the whole process, and so takes a callback's all-reduce away
+# before any backend sees it. These programs test the backend, so each thread gets its own note.
+_open_batches = threading.local()
+dist.distributed_c10d._World.pg_coalesce_state = property(lambda _: vars(_open_batches))
+
 
 class Stop(BaseException):
     """This rank is the culprit, and makes no further call."""
