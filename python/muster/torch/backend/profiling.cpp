@@ -42,20 +42,17 @@ bool Profiling::outlasts_call() {
     return is_open_;
 }
 
-// A profile stops under the GIL.
+// A profile stops under the GIL. The event is claimed under it too, or a thread that lost the claim
+// could go on to stop the profile while the winner still waited to end the event.
 void Profiling::end() {
-    if (!is_open_ || !is_open_.exchange(false))
+    if (!is_open_)
         return;
-    if (!profile_) {
-        std::exchange(end_, nullptr)();
+    std::optional<pybind11::gil_scoped_acquire> gil;
+    if (profile_ && Py_IsInitialized())
+        gil.emplace();
+    if (!is_open_.exchange(false))
         return;
-    }
-    if (!Py_IsInitialized()) {
-        keep_for_good(std::move(end_));
-        return;
-    }
-    pybind11::gil_scoped_acquire gil;
-    if (Inspector::is_recording(*profile_))
+    if (!profile_ || (gil && Inspector::is_recording(*profile_)))
         std::exchange(end_, nullptr)();
     else
         keep_for_good(std::move(end_));
