@@ -74,9 +74,11 @@ static bool agrees(mu_shm_coll *coll, int index, uint64_t round, const mu_signat
     if (MU_LIKELY(mu_signatures_equal(&cell_of(coll, index, round)->signature, signature)))
         return true;
     /* Each unchecked round was a whole collective. */
-    mu_op blamed = *coll->blamed;
-    blamed.signature = *signature;
-    blamed.sequence -= coll->rounds_done + 1 - round;
+    mu_op blamed = {.signature = *signature,
+                    .timeout_ns = coll->blamed->timeout_ns,
+                    .ledger = coll->blamed->ledger,
+                    .sequence = coll->blamed->sequence - (coll->rounds_done + 1 - round),
+                    .record = coll->blamed->record};
     coll->stuck = true;
     mu_health_report_mismatch(coll->health, &blamed);
     return false;
