@@ -5,8 +5,9 @@
  *    begin once its close has begun, and none may overlap a work's release or a store's close.
  *    A call that is under way when its group closes finishes, or returns an error.
  *    No function may be called from a signal handler.
- *  - Every call ends by a deadline. A failure is a returned status, with a sentence in
- *    muster_last_error(), and sets the handle that the call would have given to NULL.
+ *  - Every call ends by a deadline, unless it is given MUSTER_NO_DEADLINE. A failure is a returned
+ *    status, with a sentence in muster_last_error(), and sets the handle that the call would have
+ *    given to NULL.
  *  - Option structs, strings and arrays of counts, ranks or descriptors are copied before the call
  *    returns. Data buffers belong to the operation until it is done or has failed.
  *  - A returned string is the library's and lasts for ever, unless its comment says otherwise.
@@ -57,7 +58,8 @@ typedef enum muster_status {
 /* The enumerator's name, such as "MUSTER_ERR_TIMEOUT". */
 const char *muster_status_name(muster_status status);
 /* This thread's last error as a sentence, never NULL. Read or copy it before the thread's next call
- * that returns a status. A rank is always written "rank N". */
+ * that returns a status. A rank is always written "rank N", and N is its number in the whole job
+ * (see muster_group_describe), except where an argument is refused. */
 const char *muster_last_error(void);
 
 /* ---- Data ---- */
@@ -99,6 +101,9 @@ const char *muster_op_name(muster_op op);
 #define MUSTER_ANY_RANK (-1) /* as the peer of a receive */
 #define MUSTER_NO_COLOR (-1) /* as the color of a split */
 #define MUSTER_FOREVER (-1)  /* as a wait_ms: until the operation's own deadline */
+/* As a call's timeout_ms: only a fault ends the operation early. It gets the group's timeout from
+ * when a flush without a wait_ms, or close, begins to wait for it. */
+#define MUSTER_NO_DEADLINE INT64_MAX
 
 /* ---- Options ---- */
 
@@ -128,6 +133,7 @@ typedef struct muster_options {
     uint32_t flags;     /* any of those above */
     int min_ctas;       /* bounds on the thread blocks of NCCL's kernels; 0: NCCL's choice */
     int max_ctas;
+    const char *gpu_lanes; /* "pair" or "group", the same on all ranks; NULL: MUSTER_GPU_LANES */
 } muster_options;
 
 #define MUSTER_HOST_BUFFERS 1u /* muster_call.flags: host memory on a GPU group */
@@ -149,7 +155,7 @@ typedef struct muster_call {
 
 /* For a variable, in C and C++: muster_call call = MUSTER_CALL_INIT; call.tag = 7; */
 #define MUSTER_OPTIONS_INIT \
-    { sizeof(muster_options), NULL, NULL, NULL, 0, 0, NULL, 0, 0, 0, 0 }
+    { sizeof(muster_options), NULL, NULL, NULL, 0, 0, NULL, 0, 0, 0, 0, NULL }
 #define MUSTER_CALL_INIT \
     { sizeof(muster_call), NULL, NULL, 0, 0, NULL, 0 }
 
@@ -176,6 +182,12 @@ int muster_group_size(const muster_group *group);
 int muster_group_device(const muster_group *group);
 /* What `rank` was called in the group that this one came from; -1 if it was not in it. */
 int muster_group_parent_rank(const muster_group *group, int rank);
+/* Sets the words that errors, logs, dumps and muster_inspect use: a description of at most 127
+ * bytes in place of the name, and for each rank its number in the whole job. NULL leaves either as
+ * it is. Every rank should pass the same. A split or a subgroup knows its numbers by itself. When
+ * the whole job shrinks, or any group takes in joiners, the new group counts as the whole job. */
+muster_status muster_group_describe(muster_group *group, const char *description,
+                                    const int *job_ranks);
 /* How host buffers reach `peer` once formed: "self", "shm", "ucx" or "none". */
 const char *muster_group_transport(muster_group *group, int peer);
 /* What moves device memory once formed: "nccl", "ipc", or "none" in a CPU group or one of one. */
@@ -345,6 +357,8 @@ muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
 muster_status muster_work_wait_stream(muster_work *work, void *stream);
 /* Only the waiting of muster_work_wait_stream; MUSTER_PENDING if wait_ms runs out first. */
 muster_status muster_work_wait_queued(muster_work *work, int64_t wait_ms);
+/* Moves the operation's deadline to timeout_ms from now. Does nothing once it is over. */
+muster_status muster_work_set_timeout(muster_work *work, int64_t timeout_ms);
 /* Not 0 if the operation went into a CUDA graph. */
 int muster_work_is_captured(const muster_work *work);
 /* Calls `done` once: here if the work is over, else on a thread that runs nothing but callbacks, a
@@ -382,10 +396,12 @@ typedef struct muster_rank_report {
     int pid;
     /* "forming", "idle", "waiting", "failed", "stuck", "silent", "lost" or "closed" */
     const char *state;
-    const char *operation; /* the oldest pending one, else the last one, else "" */
-    int64_t elapsed_ms;    /* since it was posted or, if it is over, since it ended */
-    const char *waits_for; /* such as "rank 2" or "ranks 1-3"; else "" */
-    const char *error;     /* what broke the group; else "" */
+    const char *operation;   /* the oldest pending one, else the last one, else "" */
+    int64_t elapsed_ms;      /* since it was posted or, if it is over, since it ended */
+    const char *waits_for;   /* such as "rank 2" or "ranks 1-3"; else "" */
+    const char *error;       /* what broke the group; else "" */
+    const char *description; /* from muster_group_describe; else "" */
+    int job_rank;            /* in the whole job, like the ranks in the strings above */
 } muster_rank_report;
 
 /* Visits every rank, on any machine, of each group that process `pid` is in. With pid 0: of each

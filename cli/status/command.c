@@ -47,6 +47,7 @@ static void print_as_json(const muster_rank_report *report, void *arg) {
         printf("%s\n{\"id\": \"%016" PRIx64 "\"", seen->groups == 1 ? "{\"groups\": [" : "]},",
                report->group_id);
         print_member("name", report->group);
+        print_member("description", report->description);
         printf(", \"size\": %d, \"ranks\": [", report->world_size);
     } else {
         putchar(',');
@@ -59,7 +60,7 @@ static void print_as_json(const muster_rank_report *report, void *arg) {
     printf(", \"elapsed_ms\": %" PRId64, report->elapsed_ms);
     print_member("waits_for", report->waits_for);
     print_member("error", report->error);
-    putchar('}');
+    printf(", \"job_rank\": %d}", report->job_rank);
 }
 
 static void print_elapsed(int64_t ms) {
@@ -88,7 +89,7 @@ static void print_activity(const muster_rank_report *report) {
 
 static void print_heading(listing *seen, const muster_rank_report *report) {
     printf("%sgroup ", seen->groups > 1 ? "\n" : "");
-    cli_print_quoted(stdout, report->group);
+    cli_print_quoted(stdout, report->description[0] ? report->description : report->group);
     printf(" (id %016" PRIx64 "), size %d\n", report->group_id, report->world_size);
     printf("  %-11s%-*s %8s  %-8s %s\n", "", HOST_WIDTH, "HOST", "PID", "STATE", "OPERATION");
     seen->error[0] = '\0';
@@ -99,7 +100,7 @@ static void print_as_row(const muster_rank_report *report, void *arg) {
     if (begins_group(seen, report))
         print_heading(seen, report);
     size_t host_length = strlen(report->host);
-    printf("  rank %-6d", report->rank);
+    printf("  rank %-6d", report->job_rank);
     cli_print_plain(stdout, report->host);
     printf("%*s %8d  %-8s ", host_length < HOST_WIDTH ? (int)(HOST_WIDTH - host_length) : 0, "",
            report->pid, report->state);

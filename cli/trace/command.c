@@ -24,8 +24,31 @@ static void print_gap(int64_t first, int64_t end) {
         printf("  ranks %" PRId64 "-%" PRId64 ": no dump\n", first, end - 1);
 }
 
+/* Goes through the ranks of a group, and their numbers in the job if the dump lists them. */
+typedef struct roll {
+    json job_ranks;
+    json last;
+    int64_t rank;
+} roll;
+
+/* Names the ranks before `end` as missing, and steps past `end`. */
+static void print_missing(roll *at, int64_t end) {
+    int64_t job_rank = 0;
+    for (; json_is_array(at->job_ranks) && at->rank <= end; at->rank++) {
+        at->last = json_next(at->job_ranks, at->last);
+        if (!json_to_integer(at->last, 0, INT32_MAX, &job_rank)) {
+            at->job_ranks = (json){NULL, NULL};
+            break;
+        }
+        if (at->rank < end)
+            print_gap(job_rank, job_rank + 1);
+    }
+    print_gap(at->rank, end);
+    at->rank = end + 1;
+}
+
 static void print_rank(const catalog_entry *entry) {
-    printf("  rank %" PRId64 " (host ", entry->header.rank);
+    printf("  rank %" PRId64 " (host ", entry->header.job_rank);
     cli_print_plain(stdout, entry->header.host);
     printf(", pid %" PRId64 "): ", entry->header.pid);
     cli_print_plain(stdout, entry->position[0] ? entry->position : "no operations");
@@ -36,16 +59,18 @@ static void print_group(const catalog_entry *entries, size_t count) {
     const dump_header *header = &entries[0].header;
     const char *error = "";
     fputs("group ", stdout);
-    cli_print_quoted(stdout, header->group);
+    cli_print_quoted(stdout, header->description);
     printf(" (id %s), size %" PRId64 "\n", header->group_id, header->world_size);
-    int64_t next_rank = 0;
+    dump_file first = {.text = NULL};
+    bool has_gaps = (int64_t)count < header->world_size && dump_open(entries[0].path, &first);
+    roll at = {.job_ranks = has_gaps ? first.job_ranks : (json){NULL, NULL}};
     for (size_t i = 0; i < count; i++) {
-        print_gap(next_rank, entries[i].header.rank);
+        print_missing(&at, entries[i].header.rank);
         print_rank(&entries[i]);
-        next_rank = entries[i].header.rank + 1;
         error = error[0] ? error : entries[i].header.error;
     }
-    print_gap(next_rank, header->world_size);
+    print_missing(&at, header->world_size);
+    dump_close(&first);
     if (error[0]) {
         fputs("  failed: ", stdout);
         cli_print_plain(stdout, error);

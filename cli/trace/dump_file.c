@@ -93,6 +93,20 @@ static bool read_id(json value, char *id, size_t capacity) {
     return json_to_text(value, id, capacity) && strspn(id, "0123456789abcdef") == capacity - 1;
 }
 
+/* Dumps of release 0.1.0 lack these members. Returns the name of one that is wrong. */
+static const char *read_naming(json from, dump_header *to) {
+    json description = json_member(from, "description");
+    json job_rank = json_member(from, "job_rank");
+    to->job_rank = to->rank;
+    if (description.start && !json_to_text(description, to->description, sizeof to->description))
+        return "description";
+    if (job_rank.start && !json_to_integer(job_rank, 0, INT32_MAX, &to->job_rank))
+        return "job_rank";
+    if (!to->description[0])
+        memcpy(to->description, to->group, sizeof to->description);
+    return NULL;
+}
+
 /* Returns the name of the first member that is missing or wrong. */
 static const char *read_header(json from, dump_header *to) {
     const char *key = NULL;
@@ -106,7 +120,7 @@ static const char *read_header(json from, dump_header *to) {
         json_to_integer(json_member(from, key = "pid"), 0, INT32_MAX, &to->pid) &&
         read_time(json_member(from, key = "origin_ns"), &to->origin_ns) &&
         read_time(json_member(from, key = "dumped_ns"), &to->dumped_ns);
-    return valid ? NULL : key;
+    return valid ? read_naming(from, to) : key;
 }
 
 static bool read_state(json value, char *state, size_t capacity) {
@@ -172,6 +186,7 @@ static bool interpret(const char *path, json root, dump_file *dump) {
     const char *key = read_header(header, &dump->header);
     if (key)
         return trace_complain(path, "damaged: its header has no valid \"%s\"", key);
+    dump->job_ranks = json_member(header, "job_ranks");
     dump->events = json_member(root, "traceEvents");
     return check_operations(path, dump);
 }

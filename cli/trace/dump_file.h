@@ -8,10 +8,12 @@ enum { DUMP_VERSION = 1, DUMP_MOST_MIB = 64, DUMP_MOST_LANES = 4096 };
 
 typedef struct dump_header {
     char group[512];
+    char description[512]; /* the group's name if it has none */
     char group_id[17];
     char host[512];
     char error[3072];
     int64_t rank;
+    int64_t job_rank;
     int64_t world_size;
     int64_t pid;
     int64_t origin_ns; /* since 1970; operations' times count from here */
@@ -32,6 +34,7 @@ typedef struct dump_file {
     dump_header header;
     char *text;
     json events;
+    json job_ranks; /* absent if the group is the whole job */
 } dump_file;
 
 /* Reads and checks all of it. On failure it says why on stderr, and there is nothing to close. */

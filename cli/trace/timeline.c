@@ -38,7 +38,7 @@ static size_t process_number(const catalog *found, const dump_header *header) {
 
 static void name_process(timeline *line, const dump_header *header, size_t process) {
     char name[sizeof header->host + 64];
-    snprintf(name, sizeof name, "rank %" PRId64 " (host %s, pid %" PRId64 ")", header->rank,
+    snprintf(name, sizeof name, "rank %" PRId64 " (host %s, pid %" PRId64 ")", header->job_rank,
              header->host, header->pid);
     begin_event(line, "M", "process_name", process);
     end_with_argument(line, "name", name);
@@ -47,9 +47,9 @@ static void name_process(timeline *line, const dump_header *header, size_t proce
 }
 
 static void add_track(timeline *line, const dump_header *header, size_t process) {
-    char name[sizeof header->group + 64];
-    snprintf(name, sizeof name, "%s (%.4s), rank %" PRId64, header->group, header->group_id,
-             header->rank);
+    char name[sizeof header->description + 64];
+    snprintf(name, sizeof name, "%s (%.4s), rank %" PRId64, header->description, header->group_id,
+             header->job_rank);
     begin_event(line, "M", "thread_name", process);
     fprintf(line->out, ",\"tid\":%" PRId64, ++line->last_track);
     end_with_argument(line, "name", name);

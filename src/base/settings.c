@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 typedef struct setting {
@@ -23,6 +24,7 @@ static const setting table[] = {
     {"MUSTER_GPU_STREAMS", STREAMS, FIELD(gpu_streams), {NULL}},
     {"MUSTER_NCCL_MODE", CHOICE, FIELD(nccl_mode), {"auto", "nonblocking", "blocking"}},
     {"MUSTER_GPU_TRANSPORT", CHOICE, FIELD(gpu_transport), {"auto", "nccl"}},
+    {"MUSTER_GPU_LANES", CHOICE, FIELD(gpu_lanes), {"pair", "group"}},
     {"MUSTER_HOST_TRANSPORT", CHOICE, FIELD(host_transport), {"auto", "ucx"}},
     {"MUSTER_LOG", CHOICE, FIELD(log), {"off", "warn", "info", "debug"}},
     {"MUSTER_CHECK_NAN", CHOICE, FIELD(check_nan), {"0", "1"}},
@@ -78,4 +80,14 @@ muster_status mu_settings_read(mu_settings *settings) {
     }
     mu_log_set_level((muster_log_level)settings->log);
     return MUSTER_OK;
+}
+
+muster_status mu_settings_override(mu_settings *settings, const char *variable, const char *option,
+                                   const char *value) {
+    const setting *found = table;
+    while (strcmp(found->variable, variable) != 0)
+        found++;
+    setting row = *found;
+    row.variable = option;
+    return value ? parse(&row, value, (char *)settings + row.offset) : MUSTER_OK;
 }

@@ -6,6 +6,7 @@
 
 enum { MU_NCCL_AUTO, MU_NCCL_NONBLOCKING, MU_NCCL_BLOCKING };
 enum { MU_GPU_TRANSPORT_AUTO, MU_GPU_TRANSPORT_NCCL };
+enum { MU_PAIR_LANES, MU_GROUP_LANES };
 enum { MU_HOST_TRANSPORT_AUTO, MU_HOST_TRANSPORT_UCX };
 
 #define MU_PATH_CAPACITY 1024
@@ -19,6 +20,7 @@ typedef struct mu_settings {
     int64_t gpu_streams;
     int nccl_mode;
     int gpu_transport;
+    int gpu_lanes;
     int host_transport;
     int log;
     int check_nan;
@@ -32,5 +34,8 @@ typedef struct mu_settings {
 
 /* Reads them all, and applies MUSTER_LOG. */
 muster_status mu_settings_read(mu_settings *settings);
+/* For an option that stands for a variable, and takes the same values. Errors name the option. */
+muster_status mu_settings_override(mu_settings *settings, const char *variable, const char *option,
+                                   const char *value);
 
 #endif

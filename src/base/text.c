@@ -72,29 +72,54 @@ void mu_text_add_duration(mu_text *text, int64_t ns) {
         mu_text_add(text, "%" PRId64 ".%" PRId64 " s", ms / 1000, ms % 1000 / 100);
 }
 
-int mu_text_add_ranks(mu_text *text, int size, bool (*chosen)(int rank, const void *arg),
-                      const void *arg) {
-    int total = 0;
-    for (int rank = 0; rank < size; rank++)
-        total += chosen(rank, arg);
-    if (total == 0)
-        return 0;
-    mu_text_add(text, total == 1 ? "rank " : "ranks ");
+typedef struct rank_set {
+    int size;
+    bool (*chosen)(int rank, const void *arg);
+    const void *arg;
+    int total;
+} rank_set;
+
+static void add_ranges(mu_text *text, const rank_set *set, const int *job_ranks) {
+    mu_text_add(text, set->total == 1 ? "rank " : "ranks ");
     int listed = 0;
-    for (int rank = 0, ranges = 0; rank < size && ranges < MOST_RANK_RANGES; rank++) {
-        if (!chosen(rank, arg))
+    for (int rank = 0, ranges = 0; rank < set->size && ranges < MOST_RANK_RANGES; rank++) {
+        if (!set->chosen(rank, set->arg))
             continue;
         int first = rank;
-        while (rank + 1 < size && chosen(rank + 1, arg))
+        while (rank + 1 < set->size && set->chosen(rank + 1, set->arg) &&
+               mu_job_rank(job_ranks, rank + 1) - 1 == mu_job_rank(job_ranks, rank))
             rank++;
-        mu_text_add(text, "%s%d", ranges++ ? "," : "", first);
+        mu_text_add(text, "%s%d", ranges++ ? "," : "", mu_job_rank(job_ranks, first));
         if (rank > first)
-            mu_text_add(text, "-%d", rank);
+            mu_text_add(text, "-%d", mu_job_rank(job_ranks, rank));
         listed += rank - first + 1;
     }
-    if (listed < total)
-        mu_text_add(text, " and %d more", total - listed);
-    return total;
+    if (listed < set->total)
+        mu_text_add(text, " and %d more", set->total - listed);
+}
+
+int mu_text_add_job_ranks(mu_text *text, const int *job_ranks, int size,
+                          bool (*chosen)(int rank, const void *arg), const void *arg) {
+    rank_set set = {size, chosen, arg, 0};
+    bool numbers_differ = false;
+    for (int rank = 0; rank < size; rank++) {
+        bool is_chosen = chosen(rank, arg);
+        set.total += is_chosen;
+        numbers_differ |= is_chosen && mu_job_rank(job_ranks, rank) != rank;
+    }
+    if (set.total > 0)
+        add_ranges(text, &set, job_ranks);
+    if (numbers_differ) {
+        mu_text_add(text, " (group ");
+        add_ranges(text, &set, NULL);
+        mu_text_add(text, ")");
+    }
+    return set.total;
+}
+
+int mu_text_add_ranks(mu_text *text, int size, bool (*chosen)(int rank, const void *arg),
+                      const void *arg) {
+    return mu_text_add_job_ranks(text, NULL, size, chosen, arg);
 }
 
 bool mu_text_trim(const char *source, char *trimmed, size_t capacity) {

@@ -60,7 +60,8 @@ void mu_control_fail(mu_control *control, const mu_verdict *verdict) {
 void mu_control_fail_for_shortage(mu_control *control, const char *cause) {
     mu_verdict verdict = {.status = MUSTER_ERR_SYSTEM};
     mu_text text = MU_TEXT(verdict.text);
-    mu_text_add(&text, "rank %d: cannot keep up a control link: %s", control->rank, cause);
+    mu_text_add(&text, "rank %d: cannot keep up a control link: %s",
+                mu_members_job_rank(control, control->rank), cause);
     mu_control_fail(control, &verdict);
 }
 

@@ -25,7 +25,8 @@ struct mu_control {
     int rank;
     int size;
     int64_t liveness_ns;
-    mu_peer_info *peers; /* the driver's, one for each rank; a rank's first info stands */
+    mu_peer_info *peers;  /* the driver's, one for each rank; a rank's first info stands */
+    const int *job_ranks; /* the driver's, for messages; may be NULL */
 
     mu_list in_node;
     unsigned news;

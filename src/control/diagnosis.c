@@ -87,29 +87,25 @@ static int find(wait *waiting, condition picked, int *count) {
 void mu_diagnose_awaited(mu_text *text, const mu_control *control, int rank, const mu_call *call,
                          int64_t since) {
     wait waiting = {control, since, rank, call, ANY};
-    mu_text_add_ranks(text, control->size, is_picked, &waiting);
+    mu_text_add_members(text, control, is_picked, &waiting);
 }
 
-static void add_call(mu_text *text, const mu_call *call) {
-    mu_text_add_call(text, &call->signature, call->sequence, call->peer);
-}
-
-static void add_what_is_missing(mu_text *text, const mu_call *call) {
+static void add_what_is_missing(mu_text *text, const mu_control *control, const mu_call *call) {
     if (mu_kind_is_transfer(call->signature.kind)) {
         mu_text_add(text, "posted the matching %s",
                     call->signature.kind == MU_SEND ? "recv" : "send");
     } else {
         mu_text_add(text, "entered ");
-        add_call(text, call);
+        mu_text_add_members_call(text, control, call);
     }
 }
 
-static void add_last_call(mu_text *text, const mu_position *position) {
+static void add_last_call(mu_text *text, const mu_control *control, const mu_position *position) {
     const mu_call *call = position->current.exists ? &position->current : &position->last;
     if (!call->exists)
         return;
     mu_text_add(text, "; the last call of rank %d, ", position->rank);
-    add_call(text, call);
+    mu_text_add_members_call(text, control, call);
     mu_text_add(text, position->current.exists ? ", was posted " : ", ended ");
     mu_text_add_duration(text, call->age_ns);
     mu_text_add(text, " ago");
@@ -127,21 +123,22 @@ static bool add_culprits(mu_text *text, const mu_control *control, wait *waiting
         if (count == 1 && picked != ELSEWHERE)
             mu_text_add_rank(text, control, first);
         else
-            mu_text_add_ranks(text, control->size, is_picked, waiting);
+            mu_text_add_members(text, control, is_picked, waiting);
         if (picked == GONE) {
             mu_text_add(text, " left the group");
         } else if (picked == SILENT) {
             mu_text_add(text, count == 1 ? " is frozen or cut off: it does not answer"
                                          : " are frozen or cut off: they do not answer");
             if (count > 1 && count > control->size / 2)
-                mu_text_add(text, ", or else rank %d is the one that is cut off", control->rank);
+                mu_text_add(text, ", or else rank %d is the one that is cut off",
+                            mu_members_job_rank(control, control->rank));
         } else if (picked == STUCK) {
             mu_text_add(text, " %s alive, but stuck inside muster or a library that it calls",
                         count == 1 ? "is" : "are");
         } else {
             mu_text_add(text, count == 1 ? " is alive but has not " : " are alive but have not ");
-            add_what_is_missing(text, waiting->call);
-            add_last_call(text, position_of(waiting, first));
+            add_what_is_missing(text, control, waiting->call);
+            add_last_call(text, control, position_of(waiting, first));
         }
     }
     return text->length > start;
@@ -202,13 +199,15 @@ static bool is_in_cycle(int rank, const void *arg) {
 }
 
 static void add_links(mu_text *text, const chain *path, int first) {
+    const mu_control *control = path->waits[0].control;
     for (int i = first; i < path->length; i++) {
         if (i == first + LINKS_SHOWN && i < path->length - 1) {
             mu_text_add(text, ", ...");
             i = path->length - 1;
         }
-        mu_text_add(text, "%srank %d waits in ", i > first ? ", " : "", path->waits[i].rank);
-        add_call(text, path->waits[i].call);
+        mu_text_add(text, "%srank %d waits in ", i > first ? ", " : "",
+                    mu_members_job_rank(control, path->waits[i].rank));
+        mu_text_add_members_call(text, control, path->waits[i].call);
     }
 }
 
@@ -217,7 +216,7 @@ void mu_diagnose_wait(mu_text *text, const mu_control *control, const mu_call *c
     chain path = {{{control, since, control->rank, call, ANY}}, 1, -1};
     follow(&path);
     if (path.cycle_start >= 0) {
-        int count = mu_text_add_ranks(text, control->size, is_in_cycle, &path);
+        int count = mu_text_add_members(text, control, is_in_cycle, &path);
         mu_text_add(text, " %s in a cycle: ", count > 1 ? "wait on each other" : "waits on itself");
         add_links(text, &path, 0);
         return;
@@ -277,10 +276,19 @@ static int find_variants(const variant *poll, variant *variants) {
     return count;
 }
 
+static mu_signature with_job_root(const variant *side) {
+    mu_signature signature = *side->signature;
+    if (mu_kinds[signature.kind].collective && mu_control_has_rank(side->control, signature.root))
+        signature.root = mu_members_job_rank(side->control, signature.root);
+    return signature;
+}
+
 static void add_variant(mu_text *text, const variant *side, const variant *against) {
-    mu_text_add_ranks(text, side->control->size, is_in_variant, side);
+    mu_text_add_members(text, side->control, is_in_variant, side);
     mu_text_add(text, " ");
-    mu_text_add_difference(text, side->signature, against->signature);
+    mu_signature mine = with_job_root(side);
+    mu_signature other = with_job_root(against);
+    mu_text_add_difference(text, &mine, &other);
 }
 
 bool mu_diagnose_mismatch(mu_text *text, const mu_control *control, uint64_t sequence,

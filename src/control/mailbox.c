@@ -87,8 +87,8 @@ static int rank_on(const mu_collective *collective, int64_t distance) {
 static void fail_for_misfit(mu_control *control, int sender) {
     mu_verdict verdict = {.status = MUSTER_ERR_MISMATCH};
     mu_text text = MU_TEXT(verdict.text);
-    mu_text_add(&text, "rank %d and rank %d run different versions of muster", sender,
-                control->rank);
+    mu_text_add(&text, "rank %d and rank %d run different versions of muster",
+                mu_members_job_rank(control, sender), mu_members_job_rank(control, control->rank));
     mu_control_fail(control, &verdict);
 }
 

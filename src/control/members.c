@@ -22,11 +22,28 @@ int mu_members_lowest(mu_control *control) {
     return members->lowest;
 }
 
+int mu_members_job_rank(const mu_control *control, int rank) {
+    return mu_job_rank(control->job_ranks, rank);
+}
+
+int mu_text_add_members(mu_text *text, const mu_control *control,
+                        bool (*chosen)(int rank, const void *arg), const void *arg) {
+    return mu_text_add_job_ranks(text, control->job_ranks, control->size, chosen, arg);
+}
+
+void mu_text_add_members_call(mu_text *text, const mu_control *control, const mu_call *call) {
+    int peer = mu_control_has_rank(control, call->peer) ? call->peer : MUSTER_ANY_RANK;
+    mu_text_add_call(text, &call->signature, call->sequence, mu_members_job_rank(control, peer));
+}
+
 void mu_text_add_rank(mu_text *text, const mu_control *control, int rank) {
     const mu_peer_info *info = &control->peers[rank];
-    mu_text_add(text, "rank %d", rank);
+    bool numbers_differ = mu_members_job_rank(control, rank) != rank;
+    mu_text_add(text, "rank %d", mu_members_job_rank(control, rank));
+    if (numbers_differ)
+        mu_text_add(text, " (group rank %d%s", rank, info->pid ? ", " : ")");
     if (info->pid != 0)
-        mu_text_add(text, " (host %s, pid %d)", info->host, info->pid);
+        mu_text_add(text, "%shost %s, pid %d)", numbers_differ ? "" : " (", info->host, info->pid);
 }
 
 static void add_loss(mu_text *text, const mu_control *control, int rank, mu_loss loss) {

@@ -2,6 +2,7 @@
 #ifndef MU_CONTROL_MEMBERS_H
 #define MU_CONTROL_MEMBERS_H
 
+#include "control/calls.h"
 #include "control/node.h"
 
 /* A rank that is unreachable may turn out to be closed or lost; those two are final. Only a loss
@@ -55,7 +56,13 @@ bool mu_members_is_gone(const mu_control *control, int rank);
 int mu_members_present(const mu_control *control);
 /* The lowest rank present, but at most this one. */
 int mu_members_lowest(mu_control *control);
-/* "rank 3 (host n2, pid 811)". */
+/* The number that messages give a rank of the group. */
+int mu_members_job_rank(const mu_control *control, int rank);
+/* As mu_text_add_job_ranks and mu_text_add_call do. */
+int mu_text_add_members(mu_text *text, const mu_control *control,
+                        bool (*chosen)(int rank, const void *arg), const void *arg);
+void mu_text_add_members_call(mu_text *text, const mu_control *control, const mu_call *call);
+/* "rank 3 (host n2, pid 811)", or "rank 3 (group rank 1, host n2, pid 811)". */
 void mu_text_add_rank(mu_text *text, const mu_control *control, int rank);
 
 void mu_members_declare_lost(mu_control *control, int rank, mu_loss loss, int64_t suspected_ns);

@@ -72,11 +72,11 @@ static muster_status explain_failure(mu_control *control, mu_text *reason) {
     }
     if (control->shrink.state == MU_SHRINK_TIMED_OUT) {
         mu_text_add(reason, "timed out waiting for rank %d to name the survivors",
-                    mu_members_lowest(control));
+                    mu_members_job_rank(control, mu_members_lowest(control)));
         return MUSTER_ERR_TIMEOUT;
     }
     mu_text_add(reason, "rank %d (this one) was taken for lost, and the others go on without it",
-                control->rank);
+                mu_members_job_rank(control, control->rank));
     return MUSTER_ERR_PEER_LOST;
 }
 
@@ -104,10 +104,10 @@ muster_status mu_shrink_finish(mu_control *control, int min_size, int *ranks, in
     }
     if (is_left_out(control->rank, left_out)) {
         mu_text_add(reason, "the others go on without ");
-        mu_text_add_ranks(reason, control->size, is_left_out, left_out);
+        mu_text_add_members(reason, control, is_left_out, left_out);
     } else if (*count < min_size) {
         mu_text_add(reason, "without ");
-        mu_text_add_ranks(reason, control->size, is_left_out, left_out);
+        mu_text_add_members(reason, control, is_left_out, left_out);
         mu_text_add(reason, ", only %d of the %d needed remain", *count, min_size);
     } else if (agreed->backers < min_size) {
         mu_text_add(reason, "more ranks were lost meanwhile, and only %d of the %d needed remain",

@@ -34,10 +34,6 @@ static bool is_collective(const mu_call *call) {
     return mu_kinds[call->signature.kind].collective;
 }
 
-static void add_call(mu_text *text, const mu_call *call) {
-    mu_text_add_call(text, &call->signature, call->sequence, call->peer);
-}
-
 void mu_watchdog_report_mismatch(mu_control *control, const mu_pending *collective) {
     int64_t now = mu_control_now(control);
     if (control->watchdog.reported.concern == MU_NO_CONCERN)
@@ -122,8 +118,9 @@ static bool needs_a_leaver(mu_control *control, const mu_calls *calls, mu_verdic
         mu_text_add(&text, mu_members_standing(control, needed) == MU_CLOSED
                                ? " closed the group"
                                : " died, or closed the group,");
-        mu_text_add(&text, " while rank %d needed it for ", control->rank);
-        add_call(&text, &next.call);
+        mu_text_add(&text, " while rank %d needed it for ",
+                    mu_members_job_rank(control, control->rank));
+        mu_text_add_members_call(&text, control, &next.call);
         return true;
     }
     return false;
@@ -145,6 +142,8 @@ static mu_case choose_case(const mu_control *control, const mu_calls *calls) {
     if (watchdog->reported.concern != MU_NO_CONCERN)
         return watchdog->reported;
     for (void *cursor = NULL; calls->next(calls->self, &cursor, &op);) {
+        if (op.timeout_ns == MU_NEVER && calls->timeout_ns != MU_NEVER)
+            continue; /* the program expects it to take long, so it gets no warning either */
         int64_t posted = posted_at(control, &op);
         int64_t deadline = posted + op.timeout_ns;
         int64_t slow_ns = posted + MU_MIN(op.timeout_ns / 4, SLOW_AT_THE_LATEST);
@@ -185,10 +184,10 @@ static void add_cause(mu_text *text, const mu_control *control, const mu_calls *
 
 static void write_warning(mu_text text, const mu_control *control, const mu_calls *calls,
                           const mu_case *open) {
-    add_call(&text, &open->call);
+    mu_text_add_members_call(&text, control, &open->call);
     mu_text_add(&text, " on group %s has waited ", calls->label);
     mu_text_add_duration(&text, mu_control_now(control) - open->posted_ns);
-    mu_text_add(&text, " on rank %d: ", control->rank);
+    mu_text_add(&text, " on rank %d: ", mu_members_job_rank(control, control->rank));
     add_cause(&text, control, calls, open);
 }
 
@@ -199,21 +198,21 @@ static void write_verdict(mu_verdict *verdict, const mu_control *control, const 
     mu_text subject = MU_TEXT(verdict->subject);
     mu_text text = MU_TEXT(verdict->text);
     if (is_collective(call))
-        add_call(&subject, call);
+        mu_text_add_members_call(&subject, control, call);
     if (is_collective(call) &&
         mu_diagnose_mismatch(&text, control, call->sequence, control->watchdog.opened_ns))
         return;
     if (open->concern == MU_DIFFERENT) {
         mu_text_add(&text, "rank %d and a rank that no longer answers made different calls",
-                    control->rank);
+                    mu_members_job_rank(control, control->rank));
         return;
     }
     verdict->status = MUSTER_ERR_TIMEOUT;
     mu_text_add(&text, "timed out after ");
     mu_text_add_duration(&text, open->due_ns - open->posted_ns);
     if (!is_collective(call)) {
-        mu_text_add(&text, " in rank %d's ", control->rank);
-        add_call(&text, call);
+        mu_text_add(&text, " in rank %d's ", mu_members_job_rank(control, control->rank));
+        mu_text_add_members_call(&text, control, call);
     }
     mu_text_add(&text, ": ");
     add_cause(&text, control, calls, open);

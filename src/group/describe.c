@@ -166,7 +166,7 @@ muster_status mu_describe(muster_group *group, const mu_arguments *arguments,
     free(op->in_starts);
     if (status < MUSTER_ERR_MISMATCH)
         mu_error_set("%s%s on group %s, rank %d: %s", mu_kinds[arguments->kind].name,
-                     arguments->uneven ? "_v" : "", group->ledger.label, group->ledger.rank,
-                     muster_last_error());
+                     arguments->uneven ? "_v" : "", group->ledger.label,
+                     mu_ledger_own_job_rank(&group->ledger), muster_last_error());
     return status;
 }

@@ -50,8 +50,8 @@ static bool break_if_downstream(muster_group *other, void *arg) {
         return true;
     mu_ledger_report(&source->ledger, NULL);
     mu_ledger_fail(&other->ledger, mu_ledger_failure(&source->ledger),
-                   "rank %d's data for it may come from failed work of %s", other->ledger.rank,
-                   muster_last_error());
+                   "rank %d's data for it may come from failed work of %s",
+                   mu_ledger_own_job_rank(&other->ledger), muster_last_error());
     return true;
 }
 
@@ -122,7 +122,7 @@ static void on_failure(void *self) {
         mu_log(MUSTER_LOG_WARN,
                "rank %d: group %s has failed, and holds its streams until it is "
                "closed: %s",
-               group->ledger.rank, group->ledger.label, muster_last_error());
+               mu_ledger_own_job_rank(&group->ledger), group->ledger.label, muster_last_error());
 }
 
 void mu_failure_init(muster_group *group) {

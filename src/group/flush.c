@@ -11,11 +11,15 @@ typedef struct backlog {
     uint64_t last_record;
 } backlog;
 
-static backlog take_backlog(mu_ledger *ledger) {
+static backlog take_backlog(mu_ledger *ledger, int64_t deadline) {
     mu_ledger_lock(ledger);
     backlog posted = {ledger, ledger->recorder.written};
     MU_LIST_EACH(node, &ledger->pending) {
-        MU_CONTAINER(node, mu_op, in_ledger)->awaited = true;
+        mu_op *op = MU_CONTAINER(node, mu_op, in_ledger);
+        op->awaited = true;
+        /* Or nothing would bound this wait. */
+        if (op->timeout_ns == MU_NEVER && deadline == MU_NEVER)
+            mu_ledger_set_timeout(op, ledger->timeout_ns);
     }
     mu_ledger_unlock(ledger);
     return posted;
@@ -36,7 +40,7 @@ static muster_status await_backlog(muster_group *group, backlog posted, int64_t 
 }
 
 muster_status mu_group_flush(muster_group *group, int64_t deadline) {
-    return await_backlog(group, take_backlog(&group->ledger), deadline);
+    return await_backlog(group, take_backlog(&group->ledger, deadline), deadline);
 }
 
 muster_status muster_group_flush_for(muster_group *group, int64_t wait_ms) {
@@ -62,7 +66,7 @@ static bool is_intact(muster_group *group, void *arg) {
 
 static bool flush_one(muster_group *group, void *arg) {
     sweep *all = arg;
-    backlog posted = take_backlog(&group->ledger);
+    backlog posted = take_backlog(&group->ledger, all->deadline);
     do {
         int64_t until = MU_MIN(all->deadline, mu_now() + CHECK_EVERY);
         all->status = mu_group_return(group, await_backlog(group, posted, until));

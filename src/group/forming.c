@@ -47,7 +47,7 @@ static void fail_meeting(muster_group *group, muster_status status) {
         return;
     }
     if (status == MUSTER_ERR_SYSTEM)
-        mu_error_set("rank %d: %s", ledger->rank, muster_last_error());
+        mu_error_set("rank %d: %s", mu_ledger_own_job_rank(ledger), muster_last_error());
     snprintf(text, sizeof text, "%s", muster_last_error());
     status = status < MUSTER_ERR_MISMATCH ? MUSTER_ERR_RENDEZVOUS : status;
     status = mu_rendezvous_fail(group->rendezvous, status, text);

@@ -44,6 +44,9 @@ struct muster_group {
     mu_traits traits;
 };
 
+/* A split or a subgroup is a part of its parent. A shrunk or grown group succeeds it. */
+typedef enum mu_lineage { MU_SUCCESSOR, MU_PART } mu_lineage;
+
 /* The ranks of a child, in order. It starts as zero, and may be freed in any state. */
 typedef struct mu_roster {
     int rank;
@@ -51,6 +54,7 @@ typedef struct mu_roster {
     mu_peer_info *peers;
     int *parent_ranks;          /* -1 for a joiner */
     const muster_group *parent; /* NULL on a joiner */
+    mu_lineage lineage;
     mu_local_endpoint endpoint;
 } mu_roster;
 
@@ -123,6 +127,10 @@ muster_status mu_group_start(muster_group **group);
 /* Those two in one. */
 muster_status mu_group_start_child(const mu_traits *traits, mu_rendezvous *rendezvous,
                                    mu_roster *roster, muster_group **child);
+
+/* Once the child has its `parent_ranks`. On an error, discards it and sets it to NULL. */
+muster_status mu_group_inherit_naming(muster_group **child, const muster_group *parent,
+                                      mu_lineage lineage);
 
 /* The parent's, with a name that goes on from the parent's. */
 mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent);

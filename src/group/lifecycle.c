@@ -98,7 +98,7 @@ muster_status muster_group_abort(muster_group *group, const char *reason) {
     mu_verdict verdict = {.status = MUSTER_ERR_ABORTED};
     mu_text text = MU_TEXT(verdict.text);
     MU_GROUP_GUARD(group);
-    mu_text_add(&text, "rank %d aborted the group", group->ledger.rank);
+    mu_text_add(&text, "rank %d aborted the group", mu_ledger_own_job_rank(&group->ledger));
     if (reason) {
         mu_text_add(&text, ": ");
         mu_text_add_quoted(&text, reason);
@@ -147,7 +147,9 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
         collect(&all, mu_gpu_close(group->gpu, deadline));
     mu_background_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
     mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
-    mu_log(MUSTER_LOG_DEBUG, "rank %d: group %s has closed", ledger->rank, ledger->label);
+    if (group->opening)
+        mu_log(MUSTER_LOG_DEBUG, "rank %d: group %s has closed", mu_ledger_own_job_rank(ledger),
+               ledger->label);
     mu_group_leave(&group);
     mu_log_flush();
     mu_pool_leave();

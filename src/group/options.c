@@ -60,7 +60,8 @@ static muster_status read_gpu_options(const muster_options *options, mu_traits *
     if (!traits->has_gpu && (options->min_ctas || options->max_ctas || traits->gpu.high_priority))
         return mu_error(MUSTER_ERR_INVALID,
                         "min_ctas, max_ctas and MUSTER_HIGH_PRIORITY need a \"cuda\" device");
-    return MUSTER_OK;
+    return mu_settings_override(&traits->settings, "MUSTER_GPU_LANES", "gpu_lanes",
+                                options->gpu_lanes);
 }
 
 static muster_status read_options(const muster_options *given, muster_options *options,

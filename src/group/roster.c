@@ -46,6 +46,8 @@ muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rend
     MU_TRY(mu_group_create(traits, rendezvous, roster->rank, roster->size, child));
     (*child)->parent_ranks = roster->parent_ranks;
     roster->parent_ranks = NULL;
+    if (roster->parent)
+        MU_TRY(mu_group_inherit_naming(child, roster->parent, roster->lineage));
     mu_health_attach((*child)->health, &roster->endpoint);
     mu_health_meet((*child)->health, roster->peers, roster->parent ? roster->parent->health : NULL);
     return MUSTER_OK;

@@ -28,7 +28,7 @@ static muster_status split(mu_swap *swap, int color, int key, mu_roster *roster,
 }
 
 muster_status muster_group_split(muster_group *group, int color, int key, muster_group **child) {
-    mu_roster roster = {0};
+    mu_roster roster = {.lineage = MU_PART};
     mu_swap swap;
     if (!child)
         return mu_error(MUSTER_ERR_INVALID, "the place for the child is NULL");

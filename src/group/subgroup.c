@@ -38,7 +38,8 @@ static muster_status compare_lists(gathering *self, muster_group *child) {
             return mu_ledger_fail(
                 &parent->ledger, MUSTER_ERR_MISMATCH,
                 "rank %d and rank %d listed a subgroup's ranks in different orders",
-                self->sorted[i], parent->ledger.rank);
+                mu_ledger_job_rank(&parent->ledger, self->sorted[i]),
+                mu_ledger_own_job_rank(&parent->ledger));
         roster->peers[i] =
             mu_local_endpoint_sibling(&roster->endpoint, parent->health, child->parent_ranks[i]);
     }
@@ -108,6 +109,7 @@ static muster_status create_child(gathering *self, muster_group *group, const in
     MU_TRY(mu_group_create(&traits, group->rendezvous, self->place, self->length, child));
     (*child)->parent_ranks = memcpy(self->roster.parent_ranks, ranks, self->length * sizeof *ranks);
     self->roster.parent_ranks = NULL;
+    MU_TRY(mu_group_inherit_naming(child, group, MU_PART));
     (*child)->meet = meet;
     (*child)->meet_arg = self;
     return mu_group_start(child);

@@ -36,6 +36,17 @@ muster_status muster_work_wait_queued(muster_work *work, int64_t wait_ms) {
                            mu_gpu_wait_queued(group_of(work)->gpu, work, mu_deadline_in(wait_ms)));
 }
 
+muster_status muster_work_set_timeout(muster_work *work, int64_t timeout_ms) {
+    MU_TRY(check_work(work));
+    if (timeout_ms < 0)
+        return mu_error(MUSTER_ERR_INVALID, "timeout_ms is negative");
+    mu_ledger *ledger = work->ledger;
+    mu_ledger_lock(ledger);
+    mu_ledger_set_timeout(work, timeout_ms ? mu_ms_to_ns(timeout_ms) : ledger->timeout_ns);
+    mu_ledger_unlock(ledger);
+    return MUSTER_OK;
+}
+
 int muster_work_is_captured(const muster_work *work) {
     return work && work->device.captured;
 }

@@ -138,7 +138,7 @@ static void dump(void *arg) {
     mu_ledger *ledger = health->ledger;
     mu_peer_info own = mu_health_own_info(health);
     if (mu_dump_write(ledger, own.host, ledger->settings.trace_dir) != MUSTER_OK)
-        mu_log(MUSTER_LOG_WARN, "rank %d: %s", ledger->rank, muster_last_error());
+        mu_log(MUSTER_LOG_WARN, "rank %d: %s", mu_ledger_own_job_rank(ledger), muster_last_error());
     mark_dumped(health);
 }
 
@@ -158,7 +158,7 @@ static void record_failure(mu_health *health) {
     mu_ledger *ledger = health->ledger;
     health->has_recorded_failure = true;
     mu_ledger_report(ledger, NULL);
-    mu_log(MUSTER_LOG_INFO, "rank %d: %s", ledger->rank, muster_last_error());
+    mu_log(MUSTER_LOG_INFO, "rank %d: %s", mu_ledger_own_job_rank(ledger), muster_last_error());
     if (ledger->settings.trace_dir[0])
         mu_job_schedule(&health->dumper);
 }

@@ -18,7 +18,8 @@ muster_status mu_health_run(mu_health *health, mu_collective collective) {
     mu_plane_unlock();
     if (collective.state == MU_COLLECTIVE_TIMED_OUT)
         return mu_error(MUSTER_ERR_TIMEOUT, "timed out while forming: rank %d waits for rank %d",
-                        health->ledger->rank, collective.awaited);
+                        mu_ledger_own_job_rank(health->ledger),
+                        mu_ledger_job_rank(health->ledger, collective.awaited));
     return collective.state == MU_COLLECTIVE_DONE ? MUSTER_OK : mu_bridge_report(health);
 }
 

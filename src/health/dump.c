@@ -45,6 +45,7 @@ static void take_snapshot(mu_ledger *ledger, const char *host, mu_snapshot *snap
     snapshot->verdict = mu_ledger_failure(ledger) ? &ledger->failure.verdict : NULL;
     mu_ledger_unlock(ledger);
     snapshot->name = ledger->name;
+    snapshot->naming = ledger->naming;
     snapshot->host = host;
     snapshot->taken_ns = mu_now();
     snapshot->wall_offset_ns = mu_read_clock(CLOCK_REALTIME) - snapshot->taken_ns;
@@ -62,10 +63,11 @@ static bool is_in_minority(const mu_snapshot *snapshot) {
     if (!verdict || verdict->status != MUSTER_ERR_MISMATCH ||
         strncmp(verdict->text, "rank", 4) != 0)
         return false;
+    int rank = mu_snapshot_job_rank(snapshot, snapshot->rank);
     for (char *at = strchr(verdict->text, ' '); at; at = *at == ',' ? at : NULL) {
         long first = strtol(at + 1, &at, 10);
         long last = *at == '-' ? strtol(at + 1, &at, 10) : first;
-        if (first <= snapshot->rank && snapshot->rank <= last)
+        if (first <= rank && rank <= last)
             return true;
     }
     return false;
@@ -128,12 +130,14 @@ static muster_status replace_file(const char *folder, char *path, const mu_buffe
     return status;
 }
 
-static void name_file(char path[PATH_MAX], const char *folder, const char *subfolder, int rank) {
+static void name_file(char path[PATH_MAX], const char *folder, const char *subfolder,
+                      const mu_snapshot *snapshot) {
     mu_text text = mu_text_in(path, PATH_MAX);
     if (subfolder)
-        mu_text_add(&text, "%s/%s/rank_%d", folder, subfolder, rank);
+        mu_text_add(&text, "%s/%s/rank_%d", folder, subfolder,
+                    mu_snapshot_job_rank(snapshot, snapshot->rank));
     else
-        mu_text_add(&text, "%s/rank_%d.json", folder, rank);
+        mu_text_add(&text, "%s/rank_%d.json", folder, snapshot->rank);
 }
 
 static muster_status write_form(const mu_snapshot *snapshot, const char *folder,
@@ -141,7 +145,7 @@ static muster_status write_form(const mu_snapshot *snapshot, const char *folder,
                                 void (*render)(const mu_snapshot *, mu_buffer *)) {
     char path[PATH_MAX];
     mu_buffer contents = {0};
-    name_file(path, folder, subfolder, snapshot->rank);
+    name_file(path, folder, subfolder, snapshot);
     render(snapshot, &contents);
     muster_status status = replace_file(folder, path, &contents);
     mu_buffer_free(&contents);
@@ -157,7 +161,7 @@ static muster_status write_forms(const mu_snapshot *snapshot, const char *direct
     if (!is_in_minority(snapshot))
         return write_form(snapshot, folder, TORCH_FOLDER, mu_dump_as_pickle);
     MU_TRY(write_form(snapshot, folder, MINORITY_FOLDER, mu_dump_as_pickle));
-    name_file(earlier, folder, TORCH_FOLDER, snapshot->rank);
+    name_file(earlier, folder, TORCH_FOLDER, snapshot);
     unlink(earlier);
     return MUSTER_OK;
 }

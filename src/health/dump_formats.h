@@ -7,6 +7,7 @@
 
 typedef struct mu_snapshot {
     const char *name;
+    const mu_naming *naming;
     const char *host;
     uint64_t id;
     int rank;
@@ -20,6 +21,12 @@ typedef struct mu_snapshot {
     mu_record records[MU_RECORD_COUNT];
 } mu_snapshot;
 
+static inline int mu_snapshot_job_rank(const mu_snapshot *snapshot, int rank) {
+    return mu_job_rank(snapshot->naming->job_ranks, rank);
+}
+
+/* "[4, 6]". */
+void mu_dump_add_job_ranks(mu_buffer *out, const mu_snapshot *snapshot);
 void mu_dump_as_trace(const mu_snapshot *snapshot, mu_buffer *out);
 void mu_dump_as_pickle(const mu_snapshot *snapshot, mu_buffer *out);
 

@@ -119,31 +119,23 @@ static void add_entry(mu_buffer *out, const mu_snapshot *snapshot, const char *d
     add_code(out, DICT_END);
 }
 
-static void add_rank_list(mu_buffer *out, int size) {
+static void add_rank_list(mu_buffer *out, const mu_snapshot *snapshot) {
     mu_buffer list = {0};
-    for (int rank = 0; rank < size; rank++) {
-        char number[16];
-        mu_text text = MU_TEXT(number);
-        mu_text_add(&text, "%s%d", rank ? ", " : "[", rank);
-        add_code(&list, number);
-    }
-    add_code(&list, size > 0 ? "]" : "[]");
+    mu_dump_add_job_ranks(&list, snapshot);
     add_counted(out, list.data, list.length);
     out->failed |= list.failed;
     mu_buffer_free(&list);
 }
 
 void mu_dump_as_pickle(const mu_snapshot *snapshot, mu_buffer *out) {
-    char description[MU_LABEL_CAPACITY];
-    mu_text text = MU_TEXT(description);
-    mu_text_add_quoted(&text, snapshot->name);
+    const char *description = snapshot->naming->label;
     add_code(out, PICKLE_BEGIN DICT_BEGIN);
     add_string_member(out, "version", TORCH_FORMAT_VERSION);
     open_member(out, "pg_config", DICT_BEGIN);
     open_member(out, TORCH_GROUP_NAME, DICT_BEGIN);
     add_string_member(out, "desc", description);
     add_string(out, "ranks");
-    add_rank_list(out, snapshot->size);
+    add_rank_list(out, snapshot);
     add_code(out, DICT_END DICT_END);
     open_member(out, "entries", LIST_BEGIN);
     for (size_t i = 0; i < snapshot->count; i++) {

@@ -38,20 +38,43 @@ static void add_string_member(mu_buffer *out, const char *key, const char *value
     out->length += text.length;
 }
 
+void mu_dump_add_job_ranks(mu_buffer *out, const mu_snapshot *snapshot) {
+    add(out, "[");
+    for (int rank = 0; rank < snapshot->size; rank++) {
+        char number[16];
+        mu_text text = MU_TEXT(number);
+        mu_text_add(&text, "%s%d", rank ? ", " : "", mu_snapshot_job_rank(snapshot, rank));
+        add(out, number);
+    }
+    add(out, "]");
+}
+
+/* So that a rank that left no dump can be named too. */
+static void add_job_ranks(mu_buffer *out, const mu_snapshot *snapshot) {
+    if (!snapshot->naming->job_ranks)
+        return;
+    add(out, ",\"job_ranks\":");
+    mu_dump_add_job_ranks(out, snapshot);
+}
+
 /* Times since 1970 are strings, because JSON's readers hold numbers as doubles. */
 static void add_header(mu_buffer *out, const mu_snapshot *snapshot, int64_t origin_ns) {
+    int job_rank = mu_snapshot_job_rank(snapshot, snapshot->rank);
     char line[ERROR_CAPACITY];
     mu_text text = MU_TEXT(line);
     mu_text_add(&text,
                 "{\"muster\":{\"version\":%d,\"group_id\":\"%016" PRIx64
-                "\",\"rank\":%d,\"world_size\":%d,\"pid\":%d,",
-                FORMAT_VERSION, snapshot->id, snapshot->rank, snapshot->size, (int)getpid());
+                "\",\"rank\":%d,\"world_size\":%d,\"pid\":%d,\"job_rank\":%d,",
+                FORMAT_VERSION, snapshot->id, snapshot->rank, snapshot->size, (int)getpid(),
+                job_rank);
     mu_text_add(&text,
                 "\"origin_ns\":\"%" PRId64 "\",\"dumped_ns\":\"%" PRId64 "\",\"dropped\":%" PRIu64,
                 origin_ns + snapshot->wall_offset_ns, snapshot->taken_ns + snapshot->wall_offset_ns,
                 snapshot->dropped);
     add(out, line);
     add_string_member(out, "group", snapshot->name);
+    add_string_member(out, "description", snapshot->naming->description);
+    add_job_ranks(out, snapshot);
     add_string_member(out, "host", snapshot->host);
     text = MU_TEXT(line);
     const mu_verdict *verdict = snapshot->verdict;
@@ -64,7 +87,7 @@ static void add_header(mu_buffer *out, const mu_snapshot *snapshot, int64_t orig
         &text,
         "},\n\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n"
         "{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%d,\"args\":{\"name\":\"rank %d\"}}",
-        (int)getpid(), snapshot->rank);
+        (int)getpid(), job_rank);
     add(out, line);
 }
 
@@ -89,7 +112,8 @@ static void add_arguments(mu_text *text, const mu_record *record) {
         mu_text_add(text, ",\"peer\":%d,\"tag\":%d", record->peer, call->tag);
 }
 
-static void add_event(mu_buffer *out, const mu_record *record, size_t lane, int64_t origin_ns) {
+static void add_event(mu_buffer *out, const mu_snapshot *snapshot, const mu_record *record,
+                      size_t lane, int64_t origin_ns) {
     static const char *const states[] = {[MU_POSTED] = "posted",
                                          [MU_SUBMITTED] = "submitted",
                                          [MU_DONE] = "done",
@@ -97,7 +121,8 @@ static void add_event(mu_buffer *out, const mu_record *record, size_t lane, int6
     char line[EVENT_CAPACITY];
     mu_text text = MU_TEXT(line);
     mu_text_add(&text, ",\n{\"ph\":\"X\",\"name\":\"");
-    mu_text_add_call(&text, &record->signature, record->sequence, record->peer);
+    mu_text_add_call(&text, &record->signature, record->sequence,
+                     mu_snapshot_job_rank(snapshot, record->peer));
     mu_text_add(&text, "\",\"pid\":%d,\"tid\":%zu", (int)getpid(), lane + 1);
     add_microseconds(&text, "ts", record->posted_ns - origin_ns);
     add_microseconds(&text, "dur", record->ended_ns - record->posted_ns);
@@ -115,6 +140,7 @@ void mu_dump_as_trace(const mu_snapshot *snapshot, mu_buffer *out) {
         origin_ns = MU_MIN(origin_ns, snapshot->records[i].posted_ns);
     add_header(out, snapshot, origin_ns);
     for (size_t i = 0; i < snapshot->count; i++)
-        add_event(out, &snapshot->records[i], take_lane(&taken, &snapshot->records[i]), origin_ns);
+        add_event(out, snapshot, &snapshot->records[i], take_lane(&taken, &snapshot->records[i]),
+                  origin_ns);
     add(out, "\n]}\n");
 }

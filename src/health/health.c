@@ -128,6 +128,12 @@ mu_peer_info mu_health_own_info(mu_health *health) {
     return own;
 }
 
+void mu_health_set_job_ranks(mu_health *health, const int *job_ranks) {
+    mu_plane_lock();
+    health->control.job_ranks = job_ranks;
+    mu_plane_unlock();
+}
+
 bool mu_health_is_gone(const mu_health *health, int rank) {
     mu_plane_lock();
     bool is_gone = !health->plane || mu_members_is_gone(&health->control, rank);

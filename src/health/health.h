@@ -35,6 +35,8 @@ muster_status mu_health_broadcast(mu_health *health, const int *members, int cou
 const mu_peer_info *mu_health_peer(const mu_health *health, int rank);
 /* At any time; its pid is 0 before the group has an endpoint. */
 mu_peer_info mu_health_own_info(mu_health *health);
+/* For messages. The list must last as long as the group. */
+void mu_health_set_job_ranks(mu_health *health, const int *job_ranks);
 /* Whether the rank has closed or is lost. */
 bool mu_health_is_gone(const mu_health *health, int rank);
 /* Whether any rank is. Takes no lock, so that a send need not wait for the control thread. */

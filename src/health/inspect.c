@@ -51,12 +51,13 @@ static void describe_rank(mu_inspected_rank *report, mu_health *health, int rank
     mu_text operation = MU_TEXT(report->operation);
     mu_text waits_for = MU_TEXT(report->waits_for);
     report->pid = info->pid;
+    report->job_rank = mu_members_job_rank(&health->control, rank);
     memcpy(report->host, info->host, sizeof report->host);
     snprintf(report->state, sizeof report->state, "%s", state_of(health, rank, position));
     if (!position || !(position->current.exists || position->last.exists))
         return;
     const mu_call *call = position->current.exists ? &position->current : &position->last;
-    mu_text_add_call(&operation, &call->signature, call->sequence, call->peer);
+    mu_text_add_members_call(&operation, &health->control, call);
     report->elapsed_ms = call->age_ns / MU_MS;
     if (position->current.exists)
         mu_diagnose_awaited(&waits_for, &health->control, rank, call, since);
@@ -64,6 +65,7 @@ static void describe_rank(mu_inspected_rank *report, mu_health *health, int rank
 
 static bool write_reports(mu_health *health, int file) {
     const mu_ledger *ledger = health->ledger;
+    const mu_naming *naming = ledger->naming;
     const mu_verdict *verdict =
         mu_ledger_failure(ledger) ? &ledger->failure.verdict : &health->control.verdict;
     mu_inspected_group group = {.size = ledger->size};
@@ -72,6 +74,7 @@ static bool write_reports(mu_health *health, int file) {
     group.id = health->met ? health->peers[0].endpoint
                            : mu_hash_bytes(ledger->size, ledger->name, MU_NAME_CAPACITY);
     memcpy(group.name, ledger->name, sizeof group.name);
+    memcpy(group.description, naming->description, sizeof group.description);
     if (health->control.failed)
         mu_text_add(&error, "%s%s%s", verdict->subject, *verdict->subject ? ": " : "",
                     verdict->text);

@@ -7,19 +7,21 @@
 
 #include <sys/epoll.h>
 
-#define MU_INSPECT_PREFIX "muster/inspect1/" /* then pid/random */
+#define MU_INSPECT_PREFIX "muster/inspect2/" /* then pid/random */
 
 /* For each group the memfd holds this, then a mu_inspected_rank for each rank. */
 typedef struct mu_inspected_group {
     uint64_t id;
     int64_t size;
     char name[MU_NAME_CAPACITY];
+    char description[MU_NAME_CAPACITY];
     char error[MU_SUBJECT_CAPACITY + MU_VERDICT_CAPACITY];
 } mu_inspected_group;
 
 typedef struct mu_inspected_rank {
     int64_t elapsed_ms;
-    int64_t pid;
+    int32_t pid;
+    int32_t job_rank;
     char host[sizeof((mu_peer_info *)NULL)->host];
     char state[16];
     char operation[MU_SUBJECT_CAPACITY];

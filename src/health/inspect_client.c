@@ -33,6 +33,7 @@ static bool is_new(survey *self, uint64_t id) {
 static void visit_ranks(survey *self, int file, off_t start, mu_inspected_group group) {
     mu_inspected_rank rank;
     TERMINATE(group.name);
+    TERMINATE(group.description);
     TERMINATE(group.error);
     for (int index = 0; index < group.size; index++) {
         off_t at = start + (off_t)(index * sizeof rank);
@@ -43,8 +44,9 @@ static void visit_ranks(survey *self, int file, off_t start, mu_inspected_group 
         TERMINATE(rank.operation);
         TERMINATE(rank.waits_for);
         self->visit(&(muster_rank_report){group.name, group.id, index, (int)group.size, rank.host,
-                                          (int)rank.pid, rank.state, rank.operation,
-                                          rank.elapsed_ms, rank.waits_for, group.error},
+                                          rank.pid, rank.state, rank.operation, rank.elapsed_ms,
+                                          rank.waits_for, group.error, group.description,
+                                          rank.job_rank},
                     self->arg);
     }
 }

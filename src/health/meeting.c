@@ -95,8 +95,8 @@ static muster_status explain_dial(const mu_health *health, int rank, const mu_pe
     int cause = errno;
     char who[256];
     mu_text text = MU_TEXT(who);
-    mu_text_add(&text, "rank %d (host %.*s, pid %d)", rank, (int)sizeof info->host - 1, info->host,
-                info->pid);
+    mu_text_add(&text, "rank %d (host %.*s, pid %d)", mu_ledger_job_rank(health->ledger, rank),
+                (int)sizeof info->host - 1, info->host, info->pid);
     if (cause == ECONNREFUSED || cause == ECONNRESET)
         return mu_error(MUSTER_ERR_PEER_LOST,
                         "%s died while the group was forming, or its entry in the store is stale",
@@ -105,7 +105,7 @@ static muster_status explain_dial(const mu_health *health, int rank, const mu_pe
     mu_text_add_address(&text, &info->address);
     errno = cause;
     return mu_error_errno(mu_is_shortage(cause) ? MUSTER_ERR_SYSTEM : MUSTER_ERR_RENDEZVOUS,
-                          "rank %d cannot reach %s", health->ledger->rank, who);
+                          "rank %d cannot reach %s", mu_ledger_own_job_rank(health->ledger), who);
 }
 
 static void link_over(mu_health *health, int rank, const mu_peer_info *info, int fd) {

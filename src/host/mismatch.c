@@ -15,10 +15,10 @@ void mu_fail_pair_mismatch(const mu_op *op, int sender, const mu_signature *sent
     mu_text text = MU_TEXT(verdict.text);
     bool tags_differ = sent->tag != expected->tag;
     if (mu_kinds[op->signature.kind].collective)
-        mu_text_add_call(&subject, &op->signature, op->sequence, op->peer);
-    mu_text_add(&text, "rank %d sent ", sender);
+        mu_text_add_op(&subject, op);
+    mu_text_add(&text, "rank %d sent ", mu_ledger_job_rank(op->ledger, sender));
     add_data(&text, sent, tags_differ);
-    mu_text_add(&text, ", but rank %d expected ", op->ledger->rank);
+    mu_text_add(&text, ", but rank %d expected ", mu_ledger_own_job_rank(op->ledger));
     add_data(&text, expected, tags_differ);
     if (tags_differ)
         mu_text_add(&text, "; GPU transfers between two ranks pair up in the order of posting");
@@ -28,6 +28,6 @@ void mu_fail_pair_mismatch(const mu_op *op, int sender, const mu_signature *sent
 void mu_fail_host(mu_ledger *ledger, muster_status status, const char *cause) {
     mu_verdict verdict = {.status = status};
     mu_text text = MU_TEXT(verdict.text);
-    mu_text_add(&text, "rank %d: %s", ledger->rank, cause);
+    mu_text_add(&text, "rank %d: %s", mu_ledger_own_job_rank(ledger), cause);
     mu_ledger_fail_locked(ledger, &verdict);
 }

@@ -12,8 +12,6 @@ static void destroy_ledger(mu_refcount *references) {
 }
 
 muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledger)) {
-    mu_text label = MU_TEXT(ledger->label);
-    mu_text_add_quoted(&label, ledger->name);
     mu_list_init(&ledger->pending);
     mu_list_init(&ledger->spare);
     mu_callback_init(ledger);
@@ -23,6 +21,10 @@ muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledge
     ledger->lock.level = MU_LOCK_LEDGER;
     ledger->references = (mu_refcount){1, destroy_ledger};
     ledger->destroy = destroy;
+    mu_naming *naming = mu_naming_create(ledger->name, "", NULL, ledger->size);
+    if (!naming)
+        return mu_out_of_memory();
+    mu_ledger_set_naming(ledger, naming);
     ledger->recorder.records = calloc(MU_RECORD_COUNT, sizeof *ledger->recorder.records);
     return ledger->recorder.records ? MUSTER_OK : mu_out_of_memory();
 }
@@ -32,6 +34,13 @@ void mu_ledger_free(mu_ledger *ledger) {
         free(MU_CONTAINER(node, mu_op, in_ledger));
     }
     free(ledger->recorder.records);
+    mu_naming_free(ledger->naming);
+}
+
+void mu_ledger_set_naming(mu_ledger *ledger, mu_naming *naming) {
+    naming->replaced = ledger->naming;
+    ledger->naming = naming;
+    ledger->label = naming->label;
 }
 
 void mu_ledger_wake(mu_ledger *ledger) {
@@ -126,6 +135,16 @@ void mu_ledger_stamp(mu_op *op) {
         record->posted_ns = op->posted_ns;
 }
 
+void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns) {
+    if (mu_op_is_over(op))
+        return;
+    mu_ledger_stamp(op);
+    op->posted_ns = mu_now();
+    op->timeout_ns = timeout_ns;
+    for (mu_op *child = op->first_child; child; child = child->next_sibling)
+        mu_ledger_set_timeout(child, timeout_ns);
+}
+
 static void set_state(mu_op *op, mu_op_state state) {
     atomic_store_explicit(&op->state, state, memory_order_release);
 }
@@ -147,7 +166,7 @@ static void record_end(mu_op *op, mu_op_state state) {
     if (!op->posted_ns)
         op->posted_ns = now;
     if (record) {
-        record->posted_ns = op->posted_ns;
+        record->posted_ns = record->posted_ns ? record->posted_ns : op->posted_ns;
         record->ended_ns = now;
         record->peer = op->peer;
         record->state = state;
@@ -212,7 +231,7 @@ static void note_unfinished(mu_ledger *ledger) {
         others++;
     }
     if (oldest)
-        mu_text_add_call(&text, &oldest->signature, oldest->sequence, oldest->peer);
+        mu_text_add_op(&text, oldest);
     if (others > 0)
         mu_text_add(&text, " and %d more", others);
 }

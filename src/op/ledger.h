@@ -14,12 +14,10 @@
 #include "base/thread.h"
 #include "op/background.h"
 #include "op/callback.h"
+#include "op/naming.h"
 #include "op/progress.h"
 #include "op/record.h"
 #include "op/verdict.h"
-
-#define MU_NAME_CAPACITY 128
-#define MU_LABEL_CAPACITY 192
 
 /* What a higher layer plugs in. Any function may be NULL. */
 typedef struct mu_engine {
@@ -75,7 +73,8 @@ struct mu_ledger {
 
     uint64_t id; /* the same on all ranks, from when they have met */
     char name[MU_NAME_CAPACITY];
-    char label[MU_LABEL_CAPACITY]; /* the name, quoted for messages */
+    _Atomic(mu_naming *) naming;
+    _Atomic(const char *) label; /* the naming's */
     mu_settings settings;
 };
 
@@ -94,6 +93,21 @@ static inline void mu_ledger_unlock(mu_ledger *ledger) {
 }
 
 /* ---- With or without the lock ---- */
+
+/* The number that messages give a rank of the group. */
+static inline int mu_ledger_job_rank(const mu_ledger *ledger, int rank) {
+    const mu_naming *naming = ledger->naming;
+    return mu_job_rank(naming->job_ranks, rank);
+}
+
+static inline int mu_ledger_own_job_rank(const mu_ledger *ledger) {
+    return mu_ledger_job_rank(ledger, ledger->rank);
+}
+
+/* As mu_text_add_call does. */
+static inline void mu_text_add_op(mu_text *text, const mu_op *op) {
+    mu_text_add_call(text, &op->signature, op->sequence, mu_ledger_job_rank(op->ledger, op->peer));
+}
 
 static inline size_t mu_op_side_bytes(const mu_op *op, mu_side side, const size_t *starts) {
     const mu_ledger *ledger = op->ledger;
@@ -158,6 +172,8 @@ void mu_ledger_release_op(mu_op *op);
 /* Lets the host backend finish what it can with the data that has already arrived. */
 void mu_ledger_drain(mu_ledger *ledger);
 
+/* Takes the naming over. */
+void mu_ledger_set_naming(mu_ledger *ledger, mu_naming *naming);
 void mu_ledger_fail_locked(mu_ledger *ledger, const mu_verdict *verdict);
 /* A copy of `call` from the pool, with one reference; NULL when out of memory. */
 mu_op *mu_ledger_copy_op(mu_ledger *ledger, const mu_op *call);
@@ -165,6 +181,8 @@ mu_op *mu_ledger_copy_op(mu_ledger *ledger, const mu_op *call);
 void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts);
 /* Reads the clock for the deadline. Apart from posting so that a send can leave first. */
 void mu_ledger_stamp(mu_op *op);
+/* Starts a pending operation's time anew, and that of its children. */
+void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns);
 /* Marks a device operation as on its stream. Does nothing to one that is over. */
 void mu_ledger_mark_submitted(mu_op *op);
 /* The last part to finish makes the operation done. Does nothing to one that has failed. Unless the

@@ -44,7 +44,6 @@ struct muster_work {
     size_t *out_starts;
     int *source;
     void *stream;
-    int64_t timeout_ns;
 
     /* A batch or a coalesced list is a parent with one ordinary operation for each entry. It holds
      * a reference to each of them. */
@@ -61,7 +60,8 @@ struct muster_work {
     int references;       /* 0 for a blocking host call, which lives on its caller's stack */
     uint64_t sequence;    /* from 1; collectives and transfers count apart */
     uint64_t record;
-    int64_t posted_ns;
+    int64_t posted_ns;  /* or when its timeout was last set */
+    int64_t timeout_ns; /* MU_NEVER: it has no deadline */
     void (*callback)(muster_status, void *);
     void *callback_arg;
 

@@ -30,12 +30,12 @@ void mu_trace(const mu_op *op, mu_op_state state) {
     const mu_ledger *ledger = op->ledger;
     char line[MU_SUBJECT_CAPACITY + MU_LABEL_CAPACITY + 128];
     mu_text text = MU_TEXT(line);
-    mu_text_add_call(&text, &op->signature, op->sequence, op->peer);
+    mu_text_add_op(&text, op);
     mu_text_add(&text, " on group %s: %s", ledger->label, states[state]);
     if (state == MU_POSTED)
         add_arguments(&text, op);
     else
         mu_text_add(&text, " after %" PRId64 " us",
                     op->posted_ns ? (mu_now() - op->posted_ns) / MU_US : 0);
-    mu_log(MUSTER_LOG_DEBUG, "rank %d: %s", ledger->rank, line);
+    mu_log(MUSTER_LOG_DEBUG, "rank %d: %s", mu_ledger_own_job_rank(ledger), line);
 }

@@ -29,7 +29,8 @@ muster_status mu_ledger_fail_here(mu_ledger *ledger, muster_status status) {
     /* The two statuses that promise an intact group cannot be why it broke. */
     if (status < MUSTER_ERR_MISMATCH)
         status = ledger->device.self ? MUSTER_ERR_DEVICE : MUSTER_ERR_SYSTEM;
-    return mu_ledger_fail(ledger, status, "rank %d: %s", ledger->rank, muster_last_error());
+    return mu_ledger_fail(ledger, status, "rank %d: %s", mu_ledger_own_job_rank(ledger),
+                          muster_last_error());
 }
 
 void mu_ledger_suspect(mu_ledger *ledger, muster_status status, const char *format, ...) {
@@ -56,7 +57,7 @@ muster_status mu_ledger_report(const mu_ledger *ledger, const mu_op *op) {
     char call[MU_SUBJECT_CAPACITY];
     mu_text text = MU_TEXT(call);
     if (op)
-        mu_text_add_call(&text, &op->signature, op->sequence, op->peer);
+        mu_text_add_op(&text, op);
     bool names_another_call = verdict->subject[0] && strcmp(verdict->subject, call) != 0;
     return mu_error(status, "%s%sgroup %s: %s%s%s", call, op ? " on " : "", ledger->label,
                     names_another_call ? verdict->subject : "", names_another_call ? ": " : "",

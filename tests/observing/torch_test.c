@@ -93,6 +93,7 @@ static void let_rank_2_stay_away(int rank) {
     muster_group *group = job_open(NULL);
     muster_work *work = NULL;
     float data[8] = {0};
+    CHECK_OK(muster_group_describe(group, "mesh_dp", (int[]){1, 3, 5, 7}));
     CHECK_OK(muster_barrier(group, NULL));
     job_sync();
     if (rank != 2 && rank != 0)
@@ -109,7 +110,8 @@ static void let_rank_2_stay_away(int rank) {
     muster_group_close(group);
 }
 
-TEST(it_names_the_rank_that_never_made_the_call) {
+TEST(it_names_the_rank_that_never_made_the_call_by_its_number_in_the_job) {
     CHECK_TEXT(analyse(let_rank_2_stay_away),
-               "Not all ranks joining collective, sequence number: 2", "missing ranks: {2}");
+               "Not all ranks joining collective, sequence number: 2", "missing ranks: {5}",
+               "mesh_dp");
 }
