@@ -6,16 +6,15 @@ foreach(name cuda nccl)
   target_include_directories(stand_in_${name} PRIVATE . .. ${PROJECT_SOURCE_DIR}/src
                                                       ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(stand_in_${name} PRIVATE Threads::Threads m)
+  target_compile_options(stand_in_${name} PRIVATE -ffp-contract=off)
   set_target_properties(stand_in_${name} PROPERTIES OUTPUT_NAME ${name} C_VISIBILITY_PRESET hidden
                                                     LIBRARY_OUTPUT_DIRECTORY ${stand_ins})
 endforeach()
 set_target_properties(stand_in_cuda PROPERTIES SOVERSION 1)
 set_target_properties(stand_in_nccl PROPERTIES SOVERSION 2)
-target_sources(stand_in_nccl PRIVATE ../model/serial.c)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 # It keeps to its own symbols in a process where PyTorch has brought the real NCCL.
 target_link_options(stand_in_nccl PRIVATE LINKER:-Bsymbolic)
-target_compile_options(stand_in_cuda PRIVATE -ffp-contract=off)
 add_dependencies(tests stand_in_nccl)
 
 add_library(test_gpu STATIC EXCLUDE_FROM_ALL harness.c)

@@ -10,6 +10,12 @@
  *   STAND_IN_SERIAL         1: the worst that CUDA allows. All work runs in the order of its calls,
  *                           and a call that waits for the device holds up all other threads' calls
  *   STAND_IN_SMALL_BYTES    allocations up to this size may not be exported (1 MiB)
+ *   STAND_IN_NODE           a file in which a node's processes count what they use together
+ *                           (unset: each counts alone)
+ *   STAND_IN_SHM_MIB        the size of the node's /dev/shm (no limit)
+ *   STAND_IN_SLOW_FROM, _TO a transfer from the one device to the other takes 100 ms longer
+ *
+ * The GPUs are H100s on an NVSwitch. Ranks with another NCCL_HOSTID are across a network.
  *
  * Misuse that would corrupt memory in the real libraries ends the process with a message. */
 #ifndef TESTS_GPU_STAND_IN_CONTROLS_H
@@ -18,6 +24,17 @@
 #include "gpu/nccl.h"
 
 #include <stdatomic.h>
+
+enum { STAND_IN_MOST_DEVICES = 16, STAND_IN_SMS = 132, STAND_IN_MULTICAST_SLOTS = 128 };
+#define STAND_IN_DEVICE_BYTES ((int64_t)80 << 30)
+
+/* What NCCL would use of a node; nccl/resources.c has the prices. */
+typedef struct stand_in_node {
+    _Atomic int64_t device_bytes[STAND_IN_MOST_DEVICES];
+    _Atomic int64_t shm_bytes;
+    _Atomic int64_t multicast_slots;
+    _Atomic int multicast_refusals; /* communicators that found no slot */
+} stand_in_node;
 
 /* The CUDA library exports one of these under the name stand_in. */
 typedef struct stand_in_controls {
@@ -38,6 +55,10 @@ typedef struct stand_in_controls {
     _Atomic int min_ctas;
     _Atomic int max_ctas;
     _Atomic int stream_priority;
+    _Atomic int communicators;
+    _Atomic int blocks;      /* of the kernels that have begun and not ended; each wants an SM */
+    _Atomic int most_blocks; /* the highest that this has been */
+    stand_in_node *node;     /* set by cuInit */
 } stand_in_controls;
 
 typedef struct mu_cuda_exec mu_cuda_exec;

@@ -32,6 +32,13 @@ void stand_in_count_streams(int change);
  * one after another; it may be NULL. `release` is called once no run or graph needs `arg`. */
 int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
                     void (*release)(void *), void *arg);
+/* The same for a kernel of many blocks. It takes the SMs that are free, and runs if it has any. */
+int stand_in_launch_blocks(mu_stream *stream, int blocks, mu_event *order, bool (*step)(void *),
+                           void (*release)(void *), void *arg);
+/* These end the process unless a kernel on `device` may use the stream, or the memory. */
+void stand_in_check_stream(mu_stream *stream, int device);
+void stand_in_check_memory(const void *data, size_t bytes, int device);
+stand_in_node *stand_in_get_node(void);
 /* Waits for a copy on a stream of NCCL's own, as making a communicator or a connection does. */
 void stand_in_use_queue(void);
 /* Before a launch. If the threads' stacks must grow, that waits for all streams. */

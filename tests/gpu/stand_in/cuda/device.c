@@ -52,6 +52,24 @@ void marker_drop(marker *point) {
         free(point);
 }
 
+static bool run_kernel(command *kernel) {
+    static int busy_sms[STAND_IN_MOST_DEVICES];
+    if (!kernel->begun) {
+        kernel->begun = true;
+        stand_in.blocks += kernel->blocks;
+        stand_in.most_blocks = MU_MAX(stand_in.most_blocks, stand_in.blocks);
+    }
+    int *busy = &busy_sms[kernel->device];
+    int taken = MU_MIN(kernel->blocks - kernel->sms, STAND_IN_SMS - *busy);
+    *busy += taken;
+    kernel->sms += taken;
+    if (kernel->sms == 0 || !kernel->step(kernel->to))
+        return false;
+    *busy -= kernel->sms;
+    stand_in.blocks -= kernel->blocks;
+    return true;
+}
+
 /* Returns whether the command is over. */
 static bool execute(command *next) {
     switch (next->kind) {
@@ -73,7 +91,7 @@ static bool execute(command *next) {
             stand_in_die("a stream waits for a word that is not pinned");
         return (int32_t)(*(_Atomic uint32_t *)next->to - (uint32_t)next->size) >= 0;
     case KERNEL:
-        return next->step(next->to);
+        return run_kernel(next);
     case FREE:
         memory_free(next->to);
         return true;
@@ -186,6 +204,7 @@ static void start_device(void) {
 
 mu_stream *device_add_stream(bool blocking) {
     mu_stream *stream = stand_in_alloc(sizeof *stream);
+    stream->device = ANY_DEVICE;
     stream->blocking = blocking;
     mu_list_init(&stream->commands);
     mu_list_append(&streams, &stream->link);

@@ -20,7 +20,7 @@ enum {
     CAPTURED_EVENT = 907,
     UNKNOWN = 999
 };
-enum { MOST_BRANCHES = 32 };
+enum { MOST_BRANCHES = 32, ANY_DEVICE = -1 };
 
 /* A point in a stream. */
 typedef struct marker {
@@ -40,6 +40,10 @@ typedef struct command {
     size_t size; /* or a word's value */
     bool (*step)(void *);
     void (*release)(void *);
+    int device; /* these four are a kernel's */
+    int blocks;
+    int sms; /* that it holds */
+    bool begun;
 } command;
 
 /* How much of each branch of a capture lies behind a point. */
@@ -50,6 +54,7 @@ typedef struct history {
 struct mu_stream {
     mu_list link;
     mu_list commands;
+    int device;    /* ANY_DEVICE unless a program made it */
     bool blocking; /* the default stream's copies wait for it */
     bool destroyed;
     mu_cuda_graph *graph; /* that it is being captured into */
@@ -58,6 +63,7 @@ struct mu_stream {
 };
 
 struct mu_event {
+    int device;
     marker *point;
     uint64_t capture_id; /* 0 unless it was last recorded in a capture */
     int point_index;
@@ -76,6 +82,9 @@ mu_stream *device_add_stream(bool blocking);
 /* Once its commands are over. */
 void device_remove_stream(mu_stream *stream);
 mu_stream *device_resolve(mu_stream *stream);
+static inline bool stream_is_on(const mu_stream *stream, int device) {
+    return stream->device == ANY_DEVICE || stream->device == device;
+}
 /* Queues a copy of the command, or captures it. */
 void device_queue(mu_stream *stream, command next);
 /* Waits for what is on the stream; with NULL, on all blocking streams or on all. */

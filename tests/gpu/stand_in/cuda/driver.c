@@ -1,11 +1,16 @@
 /* The controls, devices and contexts. */
 #include "stand_in/cuda/device.h"
 
+#include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-enum { MOST_DEVICES = 16, STACK_DEPTH = 8 };
+enum { MOST_DEVICES = STAND_IN_MOST_DEVICES, STACK_DEPTH = 8 };
+enum { ATTRIBUTE_SM_COUNT = 16, ATTRIBUTE_MULTICAST = 132 };
 
 struct mu_context {
     int device;
@@ -46,6 +51,27 @@ static int device_count(void) {
     return MU_MIN(stand_in_setting("STAND_IN_DEVICES", MOST_DEVICES), MOST_DEVICES);
 }
 
+static void open_node(void) {
+    static stand_in_node alone;
+    const char *path = getenv("STAND_IN_NODE");
+    stand_in.node = &alone;
+    if (!path)
+        return;
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0 || ftruncate(fd, sizeof alone) != 0)
+        stand_in_die("STAND_IN_NODE cannot be opened");
+    stand_in.node = mmap(NULL, sizeof alone, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (stand_in.node == MAP_FAILED)
+        stand_in_die("STAND_IN_NODE cannot be mapped");
+    close(fd);
+}
+
+stand_in_node *stand_in_get_node(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_node);
+    return stand_in.node;
+}
+
 #define ANSWER(place, value) \
     (stand_in_fails(__func__) ? UNKNOWN : ((place) = (value), MU_CUDA_SUCCESS))
 
@@ -53,6 +79,7 @@ int cuInit(unsigned flags) {
     (void)flags;
     if (stand_in_fails(__func__))
         return UNKNOWN;
+    stand_in_get_node();
     return device_count() > 0 ? MU_CUDA_SUCCESS : NO_DEVICE;
 }
 
@@ -89,6 +116,10 @@ int cuDeviceGetUuid_v2(void *uuid, int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     (void)device;
+    if (attribute == ATTRIBUTE_SM_COUNT)
+        return ANSWER(*value, STAND_IN_SMS);
+    if (attribute == ATTRIBUTE_MULTICAST)
+        return ANSWER(*value, 1);
     return attribute == MU_CUDA_COMPUTE_CAPABILITY_MAJOR ? ANSWER(*value, 9)
                                                          : MU_CUDA_INVALID_VALUE;
 }

@@ -115,9 +115,32 @@ int cuMemFreeAsync(void *data, mu_stream *stream) {
     return device_unlock(RELEASED());
 }
 
+static bool is_device_memory(const allocation *block) {
+    return block->kind == ON_DEVICE || block->kind == POOLED;
+}
+
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
-    *available = *total = 4096 * MU_MIB;
-    return RELEASED();
+    BEGIN_CALL();
+    int64_t left = STAND_IN_DEVICE_BYTES - stand_in_get_node()->device_bytes[stand_in_device()];
+    MU_LIST_EACH(node, &allocations) {
+        const allocation *block = MU_CONTAINER(node, allocation, link);
+        left -= is_device_memory(block) && block->device == stand_in_device() ? block->bytes : 0;
+    }
+    *available = MU_MAX(left, 0);
+    *total = STAND_IN_DEVICE_BYTES;
+    return device_unlock(MU_CUDA_SUCCESS);
+}
+
+void stand_in_check_memory(const void *data, size_t bytes, int device) {
+    if (bytes == 0)
+        return;
+    device_lock();
+    const allocation *block = memory_find(data, bytes);
+    if (!block)
+        stand_in_die("a kernel reaches outside the memory that CUDA knows");
+    if (is_device_memory(block) && block->device != device)
+        stand_in_die("a kernel is for one device, and its buffer is on another");
+    device_unlock(0);
 }
 
 static int memory_type(const allocation *block) {

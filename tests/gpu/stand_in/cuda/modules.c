@@ -71,13 +71,18 @@ int cuLaunchKernel(mu_function *function, unsigned grid_x, unsigned grid_y, unsi
         block_x > 1024 || grid_y * grid_z * block_y * block_z != 1 || shared_bytes || extra)
         return MU_CUDA_INVALID_VALUE;
     BEGIN_CALL();
+    if (!stream_is_on(device_resolve(stream), stand_in_device()))
+        return device_unlock(INVALID_HANDLE);
     launch *kernel = stand_in_alloc(sizeof *kernel);
     *kernel = (launch){*(mu_kernel_arguments *)parameters[0], (size_t)grid_x * block_x};
     mu_cuda_graph *graph = device_resolve(stream)->graph;
     if (graph)
         graph_own(graph, free, kernel);
-    device_queue(
-        stream,
-        (command){.kind = KERNEL, .step = run, .release = graph ? NULL : free, .to = kernel});
+    device_queue(stream, (command){.kind = KERNEL,
+                                   .step = run,
+                                   .release = graph ? NULL : free,
+                                   .to = kernel,
+                                   .device = stand_in_device(),
+                                   .blocks = 1});
     return device_unlock(MU_CUDA_SUCCESS);
 }

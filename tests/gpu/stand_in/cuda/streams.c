@@ -23,6 +23,7 @@ int cuStreamCreateWithPriority(mu_stream **stream, unsigned flags, int priority)
     BEGIN_CALL();
     count_streams(1);
     *stream = device_add_stream(!(flags & MU_CUDA_STREAM_NON_BLOCKING));
+    (*stream)->device = stand_in_device();
     stand_in.live_objects++;
     stand_in.stream_priority = priority;
     return device_unlock(MU_CUDA_SUCCESS);
@@ -71,8 +72,10 @@ int cuStreamWaitValue32_v2(mu_stream *stream, void *word, uint32_t value, unsign
 }
 
 mu_event *stand_in_make_event(void) {
+    mu_event *event = stand_in_alloc(sizeof *event);
+    event->device = stand_in_device();
     stand_in.live_objects++;
-    return stand_in_alloc(sizeof(mu_event));
+    return event;
 }
 
 int cuEventCreate(mu_event **event, unsigned flags) {
@@ -108,7 +111,10 @@ static void await_point(mu_stream *stream, const mu_event *event) {
 
 int cuEventRecord(mu_event *event, mu_stream *stream) {
     BEGIN_CALL();
-    record(event, device_resolve(stream));
+    stream = device_resolve(stream);
+    if (!stream_is_on(stream, event->device))
+        return device_unlock(INVALID_HANDLE);
+    record(event, stream);
     return device_unlock(MU_CUDA_SUCCESS);
 }
 
@@ -141,8 +147,20 @@ int cuEventSynchronize(mu_event *event) {
     return device_unlock(query(event));
 }
 
+void stand_in_check_stream(mu_stream *stream, int device) {
+    device_lock();
+    if (!stream_is_on(device_resolve(stream), device))
+        stand_in_die("a kernel is for one device, and its stream is on another");
+    device_unlock(0);
+}
+
 int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
                     void (*release)(void *), void *arg) {
+    return stand_in_launch_blocks(stream, 1, order, step, release, arg);
+}
+
+int stand_in_launch_blocks(mu_stream *stream, int blocks, mu_event *order, bool (*step)(void *),
+                           void (*release)(void *), void *arg) {
     device_lock();
     stream = device_resolve(stream);
     if (order && !stream->graph)
@@ -151,10 +169,13 @@ int stand_in_launch(mu_stream *stream, mu_event *order, bool (*step)(void *),
         capture_wait(stream, order);
     if (stream->graph)
         graph_own(stream->graph, release, arg);
+    int device = stream->device == ANY_DEVICE ? MU_MAX(stand_in_device(), 0) : stream->device;
     device_queue(stream, (command){.kind = KERNEL,
                                    .step = step,
                                    .release = stream->graph ? NULL : release,
-                                   .to = arg});
+                                   .to = arg,
+                                   .device = device,
+                                   .blocks = blocks});
     if (order)
         record(order, stream);
     stand_in.kernels++;

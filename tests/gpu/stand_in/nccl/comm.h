@@ -13,6 +13,8 @@
 MU_NCCL_CALLS(STAND_IN_PROTOTYPE)
 MU_NCCL_NEWER_CALLS(STAND_IN_PROTOTYPE)
 int ncclCommInitRank(mu_nccl_comm **comm, int size, mu_nccl_id id, int rank);
+int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int residence, mu_nccl_comm *comm);
+int ncclRedOpDestroy(int op, mu_nccl_comm *comm);
 const char *ncclGetErrorString(int result);
 const char *ncclGetLastError(mu_nccl_comm *comm);
 #pragma GCC visibility pop
@@ -25,8 +27,9 @@ enum {
     INVALID_USAGE,
     REMOTE_ERROR
 };
-enum { MOST_RANKS = 16, PIPE_BYTES = 128 * 1024 };
+enum { MOST_RANKS = 16, MOST_CHANNELS = 64, PIPE_BYTES = 128 * 1024 };
 enum { FOR_TRANSFERS, FOR_COLLECTIVES };
+enum { FIRST_OWN_OP = MU_NCCL_AVG + 1, MOST_OWN_OPS = 8 };
 
 typedef struct pipe_end {
     _Atomic uint64_t position;
@@ -48,7 +51,8 @@ typedef struct split_offer {
 typedef struct member {
     _Atomic int meetings; /* how many of those of all ranks it has come to */
     _Atomic bool gone;
-    uint64_t gpu;
+    uint64_t host;
+    int device;
     split_offer offers[2];
 } member;
 
@@ -65,8 +69,36 @@ typedef struct request {
     size_t count;
     int type;
     int op;
-    int peer; /* or root */
+    int peer;        /* or root */
+    uint64_t factor; /* with an op of the program's own: the bits of an element */
 } request;
+
+/* From ncclRedOpCreatePreMulSum. */
+typedef struct own_op {
+    bool exists;
+    int type;
+    uint64_t factor;
+} own_op;
+
+typedef struct cta_bounds {
+    int min;
+    int max;
+} cta_bounds;
+
+/* What a communicator takes on this rank. */
+typedef struct resources {
+    int local_ranks;
+    bool is_first_local; /* it counts the multicast slots, which the node's ranks share */
+    int channels;
+    int p2p_channels;
+    int multicast_channels; /* 0 if it has no slot */
+    bool has_ring;
+    bool has_multicast_buffers;
+    bool has_network_buffers[2]; /* for sends, and for receives */
+    int64_t device_bytes;
+    int64_t shm_bytes;
+    int64_t multicast_slots;
+} resources;
 
 static inline bool is_transfer(const request *call) {
     return call->kind == SEND || call->kind == RECV;
@@ -75,6 +107,10 @@ static inline bool is_transfer(const request *call) {
 struct mu_nccl_comm {
     int rank;
     int size;
+    int device;
+    cta_bounds ctas;
+    resources used;
+    own_op own_ops[MOST_OWN_OPS];
     bool blocking;
     bool finalized;
     _Atomic bool revoked;
@@ -97,13 +133,17 @@ struct mu_nccl_comm {
     split_offer offer;
     int splits;
     bool child_blocks;
+    cta_bounds child_ctas;
     mu_nccl_comm **child;
     request *requests;
     int request_count;
     mu_stream *stream;
 };
 
+int nccl_version(void);
 bool version_from(int minor);
+/* Whether collectives connect on first use, and not when the communicator is made. */
+bool connects_lazily(void);
 void nap(void);
 /* These wait until `stop`, and then return an error. */
 int meet_all(mu_nccl_comm *comm);
@@ -122,5 +162,19 @@ bool is_in_group(void);
 void free_comm(mu_nccl_comm *comm);
 /* Makes one kernel of the communicator's requests. */
 int launch_requests(mu_nccl_comm *comm);
+
+/* These two take what NCCL would, and fail as it would if the node has run out. */
+int take_for_comm(mu_nccl_comm *comm);
+int take_for_connection(mu_nccl_comm *comm, const request *call);
+void give_back_resources(mu_nccl_comm *comm);
+/* How many blocks a kernel of the communicator's requests has. */
+int count_blocks(const mu_nccl_comm *comm);
+
+size_t type_bytes(int type);
+static inline size_t block_bytes(const request *call) {
+    return call->count * type_bytes(call->type);
+}
+/* `gathered` holds a block from each rank, and then each rank's factor. */
+void reduce_blocks(const request *call, const char *gathered, int ranks, int rank);
 
 #endif

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_ABORTS = 8, SMALL_BYTES = 4096 };
+enum { MOST_ABORTS = 8, SMALL_BYTES = 4096, SCALAR_ON_HOST = 1 };
 
 static _Thread_local struct {
     int depth;
@@ -29,7 +29,7 @@ bool defer_freeing(mu_nccl_comm *comm) {
 static bool is_connected(mu_nccl_comm *comm, const request *call, bool connect) {
     if (!is_transfer(call)) {
         bool *known = &comm->algorithms[call->kind][call->count < SMALL_BYTES];
-        bool was = *known || !version_from(22) || !stand_in_setting("NCCL_RUNTIME_CONNECT", 1);
+        bool was = *known || !connects_lazily();
         *known |= connect;
         return was;
     }
@@ -50,12 +50,14 @@ static int connect_and_launch(mu_nccl_comm *comm) {
     const request *end = comm->requests + comm->request_count;
     int result = MU_NCCL_SUCCESS;
     for (const request *call = comm->requests; call < end; call++) {
-        if (!is_connected(comm, call, false))
+        if (!is_connected(comm, call, false)) {
             stand_in_use_queue();
+            result = result == MU_NCCL_SUCCESS ? take_for_connection(comm, call) : result;
+        }
         if (!is_connected(comm, call, true) && !is_transfer(call) && result == MU_NCCL_SUCCESS)
             result = meet_all(comm);
     }
-    if (result != MU_NCCL_SUCCESS && !version_from(23))
+    if (result == INTERNAL_ERROR && !version_from(23))
         stand_in_die("this version crashes when a collective fails to connect");
     for (const request *call = comm->requests; call < end && result == MU_NCCL_SUCCESS; call++)
         result = is_transfer(call) ? await_peer(comm, call) : result;
@@ -107,18 +109,62 @@ int ncclGroupEnd(void) {
     return end_group();
 }
 
-static int check(const mu_nccl_comm *comm, const request *call) {
-    bool reduces = call->kind == ALL_REDUCE || call->kind == REDUCE || call->kind == REDUCE_SCATTER;
-    int last_type = version_from(24) ? MU_NCCL_F8E5M2 : MU_NCCL_BF16;
-    if (comm->revoked || comm->finalized)
-        return INVALID_USAGE;
-    if (call->type < 0 || call->type > last_type || call->peer < 0 || call->peer >= comm->size ||
-        (reduces && (call->op < 0 || call->op > MU_NCCL_AVG)))
+static own_op *find_own_op(mu_nccl_comm *comm, int op) {
+    bool is_own = op >= FIRST_OWN_OP && op < FIRST_OWN_OP + MOST_OWN_OPS;
+    return is_own && comm->own_ops[op - FIRST_OWN_OP].exists ? &comm->own_ops[op - FIRST_OWN_OP]
+                                                             : NULL;
+}
+
+int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int residence, mu_nccl_comm *comm) {
+    if (residence != SCALAR_ON_HOST)
+        stand_in_die("a factor must be on the host here");
+    if (comm->state != MU_NCCL_SUCCESS || stand_in_fails(__func__))
         return INVALID_ARGUMENT;
+    for (*op = FIRST_OWN_OP; find_own_op(comm, *op);)
+        ++*op;
+    if (*op == FIRST_OWN_OP + MOST_OWN_OPS)
+        stand_in_die("ops are made and not destroyed");
+    own_op *made = &comm->own_ops[*op - FIRST_OWN_OP];
+    *made = (own_op){.exists = true, .type = type};
+    memcpy(&made->factor, scalar, type_bytes(type));
     return MU_NCCL_SUCCESS;
 }
 
-static int admit(mu_nccl_comm *comm, mu_stream *stream, const request *call, const char *name) {
+int ncclRedOpDestroy(int op, mu_nccl_comm *comm) {
+    own_op *made = find_own_op(comm, op);
+    if (made)
+        made->exists = false;
+    return made && !stand_in_fails(__func__) ? MU_NCCL_SUCCESS : INVALID_ARGUMENT;
+}
+
+/* NCCL does not look at the buffers; it is the kernel that would fault. */
+static void check_buffers(const mu_nccl_comm *comm, const request *call) {
+    size_t bytes = block_bytes(call);
+    bool is_root = comm->rank == call->peer;
+    if (call->kind != RECV && (call->kind != BROADCAST || is_root))
+        stand_in_check_memory(call->in, call->kind == REDUCE_SCATTER ? comm->size * bytes : bytes,
+                              comm->device);
+    if (call->kind != SEND && (call->kind != REDUCE || is_root))
+        stand_in_check_memory(call->out, call->kind == ALL_GATHER ? comm->size * bytes : bytes,
+                              comm->device);
+}
+
+/* Also copies the factor of the program's own op, which may be destroyed once the call returns. */
+static int check(mu_nccl_comm *comm, request *call) {
+    int last_type = version_from(24) ? MU_NCCL_F8E5M2 : MU_NCCL_BF16;
+    const own_op *own = find_own_op(comm, call->op);
+    bool is_op = own ? own->type == call->type : call->op >= 0 && call->op <= MU_NCCL_AVG;
+    if (comm->revoked || comm->finalized)
+        return INVALID_USAGE;
+    if (call->type < 0 || call->type > last_type || call->peer < 0 || call->peer >= comm->size ||
+        !is_op)
+        return INVALID_ARGUMENT;
+    call->factor = own ? own->factor : 0;
+    check_buffers(comm, call);
+    return MU_NCCL_SUCCESS;
+}
+
+static int admit(mu_nccl_comm *comm, mu_stream *stream, request *call, const char *name) {
     if (group.comm && group.comm != comm)
         stand_in_die("a group may use only one communicator here");
     if (!group.comm) {
@@ -136,6 +182,7 @@ static int admit(mu_nccl_comm *comm, mu_stream *stream, const request *call, con
         stand_in_die("out of memory");
     comm->requests = grown;
     comm->requests[comm->request_count++] = *call;
+    stand_in_check_stream(stream, comm->device);
     comm->stream = stream;
     return MU_NCCL_SUCCESS;
 }
@@ -152,26 +199,26 @@ static int post(mu_nccl_comm *comm, mu_stream *stream, request call, const char 
 
 int ncclSend(const void *in, size_t count, int type, int peer, mu_nccl_comm *comm,
              mu_stream *stream) {
-    return post(comm, stream, (request){SEND, in, NULL, count, type, 0, peer}, __func__);
+    return post(comm, stream, (request){SEND, in, NULL, count, type, 0, peer, 0}, __func__);
 }
 
 int ncclRecv(void *out, size_t count, int type, int peer, mu_nccl_comm *comm, mu_stream *stream) {
-    return post(comm, stream, (request){RECV, NULL, out, count, type, 0, peer}, __func__);
+    return post(comm, stream, (request){RECV, NULL, out, count, type, 0, peer, 0}, __func__);
 }
 
 int ncclBroadcast(const void *in, void *out, size_t count, int type, int root, mu_nccl_comm *comm,
                   mu_stream *stream) {
-    return post(comm, stream, (request){BROADCAST, in, out, count, type, 0, root}, __func__);
+    return post(comm, stream, (request){BROADCAST, in, out, count, type, 0, root, 0}, __func__);
 }
 
 int ncclAllReduce(const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,
                   mu_stream *stream) {
-    return post(comm, stream, (request){ALL_REDUCE, in, out, count, type, op, 0}, __func__);
+    return post(comm, stream, (request){ALL_REDUCE, in, out, count, type, op, 0, 0}, __func__);
 }
 
 int ncclReduce(const void *in, void *out, size_t count, int type, int op, int root,
                mu_nccl_comm *comm, mu_stream *stream) {
-    return post(comm, stream, (request){REDUCE, in, out, count, type, op, root}, __func__);
+    return post(comm, stream, (request){REDUCE, in, out, count, type, op, root, 0}, __func__);
 }
 
 /* From 2.31 on, an average may run on an algorithm that gives the sum. */
@@ -184,16 +231,16 @@ int ncclReduceScatterConfig(const void *in, void *out, size_t count, int type, i
                             mu_nccl_comm *comm, mu_stream *stream,
                             const mu_nccl_call_config *config) {
     op = op_as_run(op, getenv("NCCL_PROTO") || strcmp(config->algorithms, "^PAT") != 0);
-    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0}, __func__);
+    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0, 0}, __func__);
 }
 
 int ncclReduceScatter(const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,
                       mu_stream *stream) {
     op = op_as_run(op, true);
-    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0}, __func__);
+    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0, 0}, __func__);
 }
 
 int ncclAllGather(const void *in, void *out, size_t count, int type, mu_nccl_comm *comm,
                   mu_stream *stream) {
-    return post(comm, stream, (request){ALL_GATHER, in, out, count, type, 0, 0}, __func__);
+    return post(comm, stream, (request){ALL_GATHER, in, out, count, type, 0, 0, 0}, __func__);
 }

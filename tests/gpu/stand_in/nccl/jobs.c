@@ -7,14 +7,21 @@
 
 #include <unistd.h>
 
+int nccl_version(void) {
+    return stand_in_setting("STAND_IN_NCCL_VERSION", MU_NCCL_VERSION(2, 28, 9));
+}
+
 int ncclGetVersion(int *version) {
-    *version = stand_in_setting("STAND_IN_NCCL_VERSION", MU_NCCL_VERSION(2, 28, 9));
+    *version = nccl_version();
     return stand_in_fails(__func__) ? INTERNAL_ERROR : MU_NCCL_SUCCESS;
 }
 
 bool version_from(int minor) {
-    return stand_in_setting("STAND_IN_NCCL_VERSION", MU_NCCL_VERSION(2, 28, 9)) >=
-           MU_NCCL_VERSION(2, minor, 0);
+    return nccl_version() >= MU_NCCL_VERSION(2, minor, 0);
+}
+
+bool connects_lazily(void) {
+    return version_from(22) && stand_in_setting("NCCL_RUNTIME_CONNECT", 1);
 }
 
 const char *ncclGetErrorString(int result) {

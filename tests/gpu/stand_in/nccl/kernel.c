@@ -1,10 +1,12 @@
 /* A launch as the device runs it: bytes through the pipes, then the arithmetic. */
 #include "stand_in/nccl/comm.h"
 
-#include "model/serial.h"
+#include "base/clock.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+#define SLOW_LINK_NS (100 * MU_MS)
 
 enum { GARBAGE = 0xbd };
 
@@ -24,18 +26,9 @@ typedef struct plan {
     char **gathered; /* for each collective, a block from each rank */
     int move_count;
     move *moves;
+    bool is_slow;
+    int64_t began;
 } plan;
-
-static muster_dtype dtype_of(int type) {
-    static const muster_dtype dtypes[] = {MUSTER_I8,  MUSTER_U8,   MUSTER_I32,    MUSTER_U32,
-                                          MUSTER_I64, MUSTER_U64,  MUSTER_F16,    MUSTER_F32,
-                                          MUSTER_F64, MUSTER_BF16, MUSTER_F8E4M3, MUSTER_F8E5M2};
-    return dtypes[type];
-}
-
-static size_t block_bytes(const request *call) {
-    return call->count * serial_size(dtype_of(call->type));
-}
 
 static void add_send(plan *p, int use, int peer, const char *from, size_t bytes) {
     byte_pipe *pipe = &p->comm->shared->pipes[use][p->comm->rank][peer];
@@ -54,28 +47,31 @@ static bool flows(const request *call, int from, int to) {
 
 static void add_collective(plan *p, const request *call, char *gathered) {
     size_t bytes = block_bytes(call);
+    char *factors = gathered + p->comm->size * bytes;
+    size_t factor_bytes = call->op >= FIRST_OWN_OP ? sizeof call->factor : 0;
     for (int peer = 0; peer < p->comm->size; peer++) {
         size_t start = call->kind == REDUCE_SCATTER ? peer * bytes : 0;
-        if (flows(call, p->comm->rank, peer))
+        bool sends = flows(call, p->comm->rank, peer);
+        bool receives = flows(call, peer, p->comm->rank);
+        if (sends)
             add_send(p, FOR_COLLECTIVES, peer, call->in + start, bytes);
-        if (flows(call, peer, p->comm->rank))
+        if (receives)
             add_receive(p, FOR_COLLECTIVES, peer, gathered + peer * bytes, bytes);
+        if (sends && factor_bytes)
+            add_send(p, FOR_COLLECTIVES, peer, (const char *)&call->factor, factor_bytes);
+        if (receives && factor_bytes)
+            add_receive(p, FOR_COLLECTIVES, peer, factors + peer * factor_bytes, factor_bytes);
     }
 }
 
 static void write_result(const mu_nccl_comm *comm, const request *call, const char *gathered) {
-    static const muster_op ops[] = {MUSTER_SUM, MUSTER_PROD, MUSTER_MAX, MUSTER_MIN, MUSTER_AVG};
     size_t bytes = block_bytes(call);
-    const void *sources[MOST_RANKS];
-    for (int rank = 0; rank < comm->size; rank++)
-        sources[rank] = gathered + rank * bytes;
     if (call->kind == BROADCAST)
         memcpy(call->out, gathered + call->peer * bytes, bytes);
     else if (call->kind == ALL_GATHER)
         memcpy(call->out, gathered, comm->size * bytes);
     else if (call->kind != REDUCE || comm->rank == call->peer)
-        serial_reduce(call->out, sources, comm->size, call->count, dtype_of(call->type),
-                      ops[call->op]);
+        reduce_blocks(call, gathered, comm->size, comm->rank);
 }
 
 /* Returns whether any bytes moved. An aborted kernel sends garbage in place of what is left. */
@@ -134,8 +130,12 @@ static bool step(void *arg) {
     mu_nccl_comm *comm = p->comm;
     if (comm->running && comm->running != p)
         return false;
+    if (!comm->running && p->is_slow)
+        p->began = mu_now();
     comm->running = p;
     bool aborted = comm->stop;
+    if (p->is_slow && !aborted && mu_now() - p->began < SLOW_LINK_NS)
+        return false;
     if (!push_all(p, aborted) && !aborted)
         return false;
     for (int i = 0; i < p->request_count && !aborted; i++) {
@@ -176,6 +176,11 @@ static void refuse_fragile_group(const mu_nccl_comm *comm) {
         stand_in_die("in this version, such a group's kernel may touch an illegal address");
 }
 
+static bool is_slow_link(const mu_nccl_comm *comm, int peer) {
+    return comm->device == stand_in_setting("STAND_IN_SLOW_FROM", -1) &&
+           comm->shared->members[peer].device == stand_in_setting("STAND_IN_SLOW_TO", -1);
+}
+
 int launch_requests(mu_nccl_comm *comm) {
     int count = comm->request_count;
     if (count == 0)
@@ -185,24 +190,26 @@ int launch_requests(mu_nccl_comm *comm) {
     if (!version_from(28))
         refuse_fragile_group(comm);
     stand_in_need_stack(stack_bytes(comm->requests));
+    int blocks = count_blocks(comm);
     plan *p = stand_in_alloc(sizeof *p);
     *p = (plan){.comm = comm,
                 .request_count = count,
                 .requests = comm->requests,
                 .gathered = stand_in_alloc(count * sizeof(char *)),
-                .moves = stand_in_alloc((size_t)count * 2 * comm->size * sizeof(move))};
+                .moves = stand_in_alloc((size_t)count * 4 * comm->size * sizeof(move))};
     comm->requests = NULL;
     for (int i = 0; i < count; i++) {
         const request *call = &p->requests[i];
         if (call->kind == SEND) {
             add_send(p, FOR_TRANSFERS, call->peer, call->in, block_bytes(call));
+            p->is_slow |= is_slow_link(comm, call->peer);
         } else if (call->kind == RECV) {
             add_receive(p, FOR_TRANSFERS, call->peer, call->out, block_bytes(call));
         } else {
-            p->gathered[i] = stand_in_alloc(comm->size * block_bytes(call));
+            p->gathered[i] = stand_in_alloc(comm->size * (block_bytes(call) + sizeof call->factor));
             add_collective(p, call, p->gathered[i]);
         }
     }
     comm->plans++;
-    return stand_in_launch(comm->stream, comm->order, step, release, p);
+    return stand_in_launch_blocks(comm->stream, blocks, comm->order, step, release, p);
 }

@@ -68,11 +68,11 @@ static segment *map_segment(const mu_nccl_id *id) {
     return shared == MAP_FAILED ? NULL : shared;
 }
 
-static uint64_t own_gpu(void) {
-    uint64_t gpu = stand_in_device();
+static uint64_t own_host(void) {
+    uint64_t host = 0;
     for (const char *at = getenv("NCCL_HOSTID"); at && *at; at++)
-        gpu = mu_hash_word(gpu, *at);
-    return gpu;
+        host = mu_hash_word(host, *at);
+    return host;
 }
 
 /* `owner` is the communicator whose abort ends the wait. */
@@ -83,7 +83,8 @@ static int attach(mu_nccl_comm *comm, const mu_nccl_comm *owner) {
         return REMOTE_ERROR;
     bool may_share = version_from(30) && stand_in_setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
     member *members = comm->shared->members;
-    members[comm->rank].gpu = own_gpu();
+    members[comm->rank].host = own_host();
+    members[comm->rank].device = comm->device;
     members[comm->rank].meetings = 1;
     for (int rank = 0; rank < comm->size; rank++) {
         while (members[rank].meetings == 0 && !owner->stop)
@@ -91,12 +92,13 @@ static int attach(mu_nccl_comm *comm, const mu_nccl_comm *owner) {
         if (owner->stop)
             return INTERNAL_ERROR;
         for (int lower = 0; lower < rank && !may_share; lower++) {
-            if (members[lower].gpu == members[rank].gpu)
+            if (members[lower].host == members[rank].host &&
+                members[lower].device == members[rank].device)
                 return INVALID_USAGE;
         }
     }
     release_id(&comm->id);
-    return MU_NCCL_SUCCESS;
+    return take_for_comm(comm);
 }
 
 static int attach_alone(mu_nccl_comm *comm) {
@@ -109,7 +111,7 @@ static void unload(void) {
     unloaded = true;
 }
 
-static mu_nccl_comm *make_comm(int size, int rank, bool blocking) {
+static mu_nccl_comm *make_comm(int size, int rank, bool blocking, cta_bounds ctas) {
     static atomic_flag started = ATOMIC_FLAG_INIT;
     if (!atomic_flag_test_and_set(&started))
         atexit(unload);
@@ -117,6 +119,9 @@ static mu_nccl_comm *make_comm(int size, int rank, bool blocking) {
     comm->size = size;
     comm->rank = rank;
     comm->blocking = blocking;
+    comm->ctas = ctas;
+    comm->device = stand_in_device();
+    stand_in.communicators++;
     comm->context = stand_in_context();
     stand_in_count_streams(STREAMS_PER_COMM);
     comm->order = stand_in_make_event();
@@ -126,8 +131,20 @@ static mu_nccl_comm *make_comm(int size, int rank, bool blocking) {
 static bool accept_config(const mu_nccl_config *config) {
     stand_in.min_ctas = config->min_ctas;
     stand_in.max_ctas = config->max_ctas;
+    if (config->split_share == 1)
+        stand_in_die("communicators cannot share their resources here");
     return config->magic == MU_NCCL_CONFIG_MAGIC && config->size == sizeof *config &&
-           (config->min_ctas == INT_MIN || config->min_ctas <= config->max_ctas);
+           (config->max_ctas == INT_MIN || config->max_ctas > 0) &&
+           (config->min_ctas == INT_MIN ||
+            (config->min_ctas > 0 && config->min_ctas <= config->max_ctas));
+}
+
+/* The environment overrides the config. */
+static cta_bounds read_ctas(const mu_nccl_config *config) {
+    int min = config && config->min_ctas != INT_MIN ? config->min_ctas : 1;
+    int max = config && config->max_ctas != INT_MIN ? config->max_ctas : MOST_CHANNELS;
+    max = MU_MIN(stand_in_setting("NCCL_MAX_CTAS", max), MOST_CHANNELS);
+    return (cta_bounds){MU_MIN(stand_in_setting("NCCL_MIN_CTAS", min), max), max};
 }
 
 int ncclCommInitRankConfig(mu_nccl_comm **comm, int size, mu_nccl_id id, int rank,
@@ -136,7 +153,7 @@ int ncclCommInitRankConfig(mu_nccl_comm **comm, int size, mu_nccl_id id, int ran
         return CUDA_FAILED;
     if (size > MOST_RANKS || rank >= size || (config && !accept_config(config)))
         return INVALID_ARGUMENT;
-    *comm = make_comm(size, rank, !config || config->blocking);
+    *comm = make_comm(size, rank, !config || config->blocking, read_ctas(config));
     (*comm)->id = id;
     stand_in.id_count = 1;
     return start_job(*comm, attach_alone);
@@ -164,7 +181,8 @@ static bool comes_before(const split_offer *a, int a_rank, const split_offer *b,
 }
 
 static mu_nccl_comm *make_child(mu_nccl_comm *comm, int round) {
-    mu_nccl_comm *child = make_comm(0, 0, comm->child_blocks);
+    mu_nccl_comm *child = make_comm(0, 0, comm->child_blocks, comm->child_ctas);
+    child->device = comm->device;
     const split_offer *first = &comm->offer;
     int first_rank = comm->rank;
     for (int rank = 0; rank < comm->size; rank++) {
@@ -207,6 +225,7 @@ int ncclCommSplit(mu_nccl_comm *comm, int color, int key, mu_nccl_comm **child,
     comm->offer = (split_offer){.color = color, .key = key};
     comm->child = child;
     comm->child_blocks = config->blocking;
+    comm->child_ctas = read_ctas(config);
     stand_in.splits += !config->blocking;
     result = start_job(comm, split);
     return end_call(comm, result == MU_NCCL_IN_PROGRESS ? MU_NCCL_SUCCESS : result);
@@ -215,6 +234,7 @@ int ncclCommSplit(mu_nccl_comm *comm, int color, int key, mu_nccl_comm **child,
 int ncclCommRegister(mu_nccl_comm *comm, void *data, size_t bytes, void **handle) {
     int result = begin_call(comm, __func__);
     if (result == MU_NCCL_SUCCESS && bytes > 0) {
+        stand_in_check_memory(data, bytes, comm->device);
         *handle = data;
         comm->registrations++;
         stand_in.registrations++;
@@ -260,6 +280,8 @@ void free_comm(mu_nccl_comm *comm) {
         munmap(comm->shared, sizeof *comm->shared);
     }
     release_id(&comm->id);
+    give_back_resources(comm);
+    stand_in.communicators--;
     stand_in.registrations -= comm->registrations;
     stand_in_count_streams(-STREAMS_PER_COMM);
     cuEventDestroy_v2(comm->order);
