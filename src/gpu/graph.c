@@ -3,7 +3,10 @@
  * No call of muster's sees a replay. So each captured task has a word in pinned memory, which the
  * graph sets to RUNNING before the kernel and to IDLE after it. The watcher turns RUNNING into
  * SEEN, and a word that stays SEEN belongs to one replay, not to many in a row. */
-#include "gpu/backend.h"
+#include "gpu/graph.h"
+
+#include "gpu/lane.h"
+#include "gpu/words.h"
 
 #include <stdlib.h>
 
@@ -99,7 +102,7 @@ static mu_task *find_replay(mu_lane *lane, int64_t now) {
     mu_task *oldest = NULL;
     MU_LIST_EACH(graph_node, &lane->graphs) {
         MU_LIST_EACH(node, &MU_CONTAINER(graph_node, mu_graph, link)->tasks) {
-            mu_task *task = MU_CONTAINER(node, mu_task, link);
+            mu_task *task = mu_task_at(node);
             uint32_t word = *task->replay_word;
             if (word == RUNNING && atomic_compare_exchange_strong(task->replay_word, &word, SEEN))
                 task->use.since_ns = now;
@@ -128,7 +131,7 @@ static void fail_stuck_replay(mu_ledger *ledger, mu_task *task) {
 
 static bool is_queued_for(mu_lane *lane, const mu_graph *graph) {
     MU_LIST_EACH(node, &lane->queue) {
-        if (MU_CONTAINER(node, mu_task, link)->use.graph == graph)
+        if (mu_task_at(node)->use.graph == graph)
             return true;
     }
     return false;
@@ -154,7 +157,7 @@ void mu_graphs_watch(mu_lane *lane) {
     if (task && now - task->use.since_ns >= mu_first_entry(task->op)->timeout_ns)
         fail_stuck_replay(lane->gpu->ledger, task);
     else if (task && now > task->use.since_ns)
-        mu_lane_check(lane, now);
+        mu_lane_poll(lane, now);
 }
 
 /* Whether a replay is running that had begun by `then`. */

@@ -1,13 +1,16 @@
 /* Across machines, keeps a stream from going on before an operation's check has passed.
  *
- * NCCL's kernels can finish, with garbage, though the ranks' calls differ, and precheck.c sees only
+ * NCCL's kernels can finish, with garbage, though the ranks' calls differ, and check.c sees only
  * the ranks of this machine. So with MUSTER_GUARD_STREAMS the stream also waits for a word, which
  * is written once the host backend has compared the calls, or else at the release.
  *
  * A thread of its own writes the words. Any thread that calls CUDA can be held up by a copy to
  * pageable memory, and that copy may be waiting for a word. */
-#include "gpu/backend.h"
+#include "gpu/hold.h"
 
+#include "gpu/check.h"
+#include "gpu/lane.h"
+#include "gpu/words.h"
 #include "host/shm/segment.h"
 
 /* The thread naps between looks. Polling would keep the ledger's lock from the next post, and a
@@ -16,7 +19,7 @@
 #define LATE_NS (2 * MU_MS)
 #define LINGER_NS (200 * MU_MS)
 
-static mu_task *task_at(const mu_list *node) {
+static mu_task *unchecked_at(const mu_list *node) {
     return MU_CONTAINER(node, mu_task, in_unchecked);
 }
 
@@ -24,7 +27,7 @@ static mu_task *task_at(const mu_list *node) {
 static bool open_those(mu_gpu *gpu, bool all) {
     bool opened = false;
     MU_LIST_EACH(node, &gpu->holds.unchecked) {
-        mu_task *task = task_at(node);
+        mu_task *task = unchecked_at(node);
         if (!all && !mu_task_is_checked(task))
             continue;
         *task->hold_word = task->use.hold_value;
@@ -85,8 +88,6 @@ static muster_status start_thread(mu_gpu *gpu) {
 
 static bool receives_from_afar(const mu_lane *lane) {
     const mu_gpu *gpu = lane->gpu;
-    if (!gpu->segment || gpu->segment->count == gpu->ledger->size)
-        return false;
     return lane->kind == MU_LANE_COLLECTIVE ||
            (lane->kind == MU_LANE_RECV && mu_segment_index_of(gpu->segment, lane->peer) < 0);
 }
@@ -94,7 +95,7 @@ static bool receives_from_afar(const mu_lane *lane) {
 /* A task's word only rises, since a stream may come to an old wait after the task is reused. */
 muster_status mu_hold_begin(mu_task *task) {
     mu_gpu *gpu = task->lane->gpu;
-    if (!gpu->config.guards_streams || !receives_from_afar(task->lane) || mu_task_is_checked(task))
+    if (!receives_from_afar(task->lane) || mu_task_is_checked(task))
         return MUSTER_OK;
     MU_TRY(mu_lane_take_word(task->lane, &task->hold_word));
     mu_ledger_lock(gpu->ledger);
@@ -110,7 +111,7 @@ muster_status mu_hold_begin(mu_task *task) {
 }
 
 muster_status mu_hold_stream(const mu_task *task, mu_stream *stream) {
-    if (!task->use.held || mu_task_is_checked(task))
+    if (mu_task_is_checked(task))
         return MUSTER_OK;
     return MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitValue32_v2, stream, (void *)task->hold_word,
                    task->use.hold_value, MU_CUDA_WAIT_AT_LEAST);

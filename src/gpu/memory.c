@@ -1,112 +1,7 @@
-/* The caller's device memory: registering it with NCCL, and reading it for the NaN check. */
-#include "gpu/backend.h"
-
-#include "base/hash.h"
-
-#include <stdlib.h>
-
-/* Only whoever is inside the collective lane changes the list, and does so with the lock. */
-typedef struct registration {
-    mu_list link;
-    void *data;
-    size_t bytes;
-    void *handle; /* NULL where NCCL has nothing to register with */
-} registration;
-
-static registration *find(mu_gpu *gpu, const void *data) {
-    MU_LIST_EACH(node, &gpu->registrations) {
-        if (MU_CONTAINER(node, registration, link)->data == data)
-            return MU_CONTAINER(node, registration, link);
-    }
-    return NULL;
-}
-
-static muster_status add(mu_lane *lane, void *data, size_t bytes) {
-    mu_gpu *gpu = lane->gpu;
-    if (find(gpu, data))
-        return mu_error(MUSTER_ERR_INVALID, "the buffer at %p is registered already", data);
-    MU_TRY(mu_cuda_check_memory(&gpu->cuda, data, true));
-    registration *entry = calloc(1, sizeof *entry);
-    if (!entry)
-        return mu_out_of_memory();
-    entry->data = data;
-    entry->bytes = bytes;
-    muster_status status = MUSTER_OK;
-    if (mu_lane_uses_nccl(lane) && gpu->nccl.quirks.registers)
-        status =
-            MU_NCCL(&gpu->nccl, ncclCommRegister, lane->comm.working, data, bytes, &entry->handle);
-    mu_ledger_lock(gpu->ledger);
-    mu_list_append(&gpu->registrations, &entry->link);
-    gpu->registered += entry->handle != NULL;
-    mu_ledger_unlock(gpu->ledger);
-    return status;
-}
-
-static muster_status remove_entry(mu_gpu *gpu, registration *entry, bool deregister) {
-    void *handle = entry->handle;
-    const mu_lane *lane = gpu->collective_lane;
-    mu_ledger_lock(gpu->ledger);
-    mu_list_remove(&entry->link);
-    gpu->registered -= handle != NULL;
-    mu_ledger_unlock(gpu->ledger);
-    free(entry);
-    if (!handle || !deregister)
-        return MUSTER_OK;
-    return MU_NCCL(&gpu->nccl, ncclCommDeregister, lane->comm.working, handle);
-}
-
-static muster_status remove_buffer(mu_lane *lane, void *data, size_t bytes) {
-    (void)bytes;
-    registration *entry = find(lane->gpu, data);
-    if (!entry)
-        return mu_error(MUSTER_ERR_INVALID, "the buffer at %p is not registered", data);
-    return remove_entry(lane->gpu, entry, true);
-}
-
-void mu_registrations_clear(mu_gpu *gpu, bool deregister) {
-    MU_LIST_EACH(node, &gpu->registrations)
-        remove_entry(gpu, MU_CONTAINER(node, registration, link), deregister);
-}
-
-static void sign_buffer(mu_gpu *gpu, mu_signature *signature, const char *data, size_t bytes,
-                        int flag, bool with_offset) {
-    MU_LIST_EACH(node, &gpu->registrations) {
-        const registration *known = MU_CONTAINER(node, registration, link);
-        size_t offset = (uintptr_t)data - (uintptr_t)known->data;
-        if (!known->handle || offset >= known->bytes || bytes > known->bytes - offset)
-            continue;
-        signature->flags |= flag;
-        if (with_offset)
-            signature->digest = mu_hash_word(signature->digest, offset);
-        return;
-    }
-}
-
-/* NCCL leaves it undefined if only some ranks pass registered memory. Its multicast, which rooted
- * collectives do not use, also needs equal offsets; a rank's own block of a call in place follows
- * from the whole. Transfers, and what is made of them, register each end by itself. */
-void mu_registrations_sign(mu_gpu *gpu, mu_op *entry) {
-    mu_signature *signature = &entry->signature;
-    const mu_kind_info *kind = &mu_kinds[signature->kind];
-    if (!kind->collective || mu_is_made_of_transfers(signature->kind) ||
-        (signature->flags & MU_UNEVEN))
-        return;
-    size_t in_bytes = mu_op_in_bytes(entry);
-    size_t out_bytes = mu_op_out_bytes(entry);
-    bool multicasts = !mu_kind_is_rooted(signature->kind);
-    bool in_is_part =
-        in_bytes < out_bytes && (uintptr_t)entry->in - (uintptr_t)entry->out < out_bytes;
-    bool out_is_part =
-        out_bytes < in_bytes && (uintptr_t)entry->out - (uintptr_t)entry->in < in_bytes;
-    mu_ledger_lock(gpu->ledger);
-    if (!kind->in.root_only)
-        sign_buffer(gpu, signature, entry->in, in_bytes, MU_REGISTERED_IN,
-                    multicasts && !in_is_part);
-    if (!kind->out.root_only)
-        sign_buffer(gpu, signature, entry->out, out_bytes, MU_REGISTERED_OUT,
-                    multicasts && !out_is_part);
-    mu_ledger_unlock(gpu->ledger);
-}
+/* The caller's device memory: registering it, and reading it for the NaN check. */
+#include "gpu/lane.h"
+#include "gpu/registrations.h"
+#include "gpu/worker.h"
 
 /* Forming, and whatever keeps the lane busy, have deadlines that fail the group. */
 static muster_status claim_collective_lane(mu_gpu *gpu, mu_lane **lane) {
@@ -122,14 +17,14 @@ static muster_status claim_collective_lane(mu_gpu *gpu, mu_lane **lane) {
     }
 }
 
-static muster_status change(mu_gpu *gpu, muster_status (*act)(mu_lane *, void *, size_t),
-                            void *data, size_t bytes) {
+static muster_status change_registration(mu_gpu *gpu, bool adds, void *data, size_t bytes) {
     mu_lane *lane = NULL;
     bool pushed = false;
     MU_TRY(claim_collective_lane(gpu, &lane));
     muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
     if (status == MUSTER_OK)
-        status = act(lane, data, bytes);
+        status =
+            adds ? mu_registrations_add(lane, data, bytes) : mu_registrations_remove(lane, data);
     mu_cuda_leave(&gpu->cuda, pushed);
     mu_ledger_lock(gpu->ledger);
     mu_lane_leave(lane);
@@ -140,11 +35,11 @@ static muster_status change(mu_gpu *gpu, muster_status (*act)(mu_lane *, void *,
 }
 
 muster_status mu_gpu_register(mu_gpu *gpu, void *data, size_t bytes) {
-    return change(gpu, add, data, bytes);
+    return change_registration(gpu, true, data, bytes);
 }
 
 muster_status mu_gpu_deregister(mu_gpu *gpu, void *data) {
-    return change(gpu, remove_buffer, data, 0);
+    return change_registration(gpu, false, data, 0);
 }
 
 static muster_status read_back(const mu_cuda *cuda, mu_stream *stream, const void *data, void *copy,

@@ -113,7 +113,7 @@ enum {
 typedef struct mu_quirks {
     bool thread_per_call;   /* a non-blocking communicator starts a thread for every submission */
     bool thread_local_jobs; /* that thread works on the state of the one that made the call */
-    bool fragile_groups;    /* see goes_alone in submission.c */
+    bool fragile_groups;    /* see goes_alone in nccl/launch.c */
     bool fragile_connect;   /* the process crashes if a collective fails while it connects */
     bool registers;
     bool grouped_abort; /* in a group, Abort raises its flag at once and frees only at the end */

@@ -1,43 +1,50 @@
-/* The caller's side: checking a call, and submitting it here or handing it to its lane. */
-#include "gpu/backend.h"
-
-#include "gpu/ipc/ipc.h"
+/* The caller's side: checking a call, submitting it here or handing it to its lane, and ordering
+ * the caller's streams after it. */
+#include "gpu/check.h"
+#include "gpu/graph.h"
+#include "gpu/lane.h"
+#include "gpu/registrations.h"
+#include "gpu/task.h"
+#include "gpu/worker.h"
 
 #include <stdio.h>
 
-#define FP8_COMPUTE_MAJOR 9
 /* How long MUSTER_IN_STREAM waits for the peers on a shared GPU. */
 #define IN_STREAM_WAIT_NS (50 * MU_MS)
+
+/* A unit is the part of a call that is one task. */
+static mu_op *first_unit(const mu_gpu *gpu, mu_op *op) {
+    return op->signature.kind == MU_BATCH && gpu->layout->splits_batches ? op->first_child : op;
+}
+
+#define EACH_UNIT(unit, gpu, op) \
+    for (mu_op * (unit) = first_unit((gpu), (op)); (unit); (unit) = mu_next_entry((op), unit))
 
 static int direction(const mu_op *transfer) {
     return transfer->signature.kind == MU_SEND ? 1 : -1;
 }
 
-static muster_status check_fp8(mu_gpu *gpu) {
-    MU_TRY(mu_gpu_need_nccl(gpu));
-    if (gpu->nccl.quirks.fp8 && gpu->cuda.compute_major >= FP8_COMPUTE_MAJOR)
-        return MUSTER_OK;
-    return mu_error(MUSTER_ERR_UNSUPPORTED,
-                    "reducing fp8 takes NCCL 2.24 and a GPU of compute capability 9.0");
+/* ---- Preparing ---- */
+
+static muster_status ask(const mu_transport *transport, mu_gpu *gpu, const mu_op *entry) {
+    return transport->check ? transport->check(gpu, &entry->signature) : MUSTER_OK;
 }
 
-static muster_status check_nccl_has(mu_gpu *gpu, const mu_signature *signature) {
-    MU_TRY(mu_calls_check(signature));
-    return mu_calls_need_fp8(signature) && gpu->ledger->size > 1 ? check_fp8(gpu) : MUSTER_OK;
-}
-
-/* Ranks that share a GPU have every reduction. Learning whether they do may take a wait, during
- * which other errors can come and go, so NCCL's refusal is kept aside. */
-MU_COLD static muster_status refuse_unless_shared(mu_gpu *gpu, muster_status refusal) {
+/* Forming may yet choose a transport that can do it. Other errors can come and go during that
+ * wait, so the refusal is kept aside. */
+MU_COLD static muster_status ask_again(mu_gpu *gpu, const mu_op *entry, const mu_transport *asked,
+                                       muster_status refusal) {
     char cause[MU_ERROR_CAPACITY];
     snprintf(cause, sizeof cause, "%s", muster_last_error());
-    return mu_ipc_is_chosen(gpu) ? MUSTER_OK : mu_error(refusal, "%s", cause);
+    const mu_transport *chosen = mu_gpu_await_transport(gpu);
+    return chosen == asked ? mu_error(refusal, "%s", cause) : ask(chosen, gpu, entry);
 }
 
 static muster_status check_entry(mu_gpu *gpu, mu_op *entry, bool captured) {
-    muster_status refusal = gpu->ipc ? MUSTER_OK : check_nccl_has(gpu, &entry->signature);
+    const mu_transport *transport = gpu->transport;
+    muster_status refusal = ask(transport, gpu, entry);
     if (refusal != MUSTER_OK)
-        MU_TRY(refuse_unless_shared(gpu, refusal));
+        MU_TRY(ask_again(gpu, entry, transport, refusal));
     if (gpu->layout->check)
         MU_TRY(gpu->layout->check(entry));
     /* Memory that a graph allocates does not exist until the graph runs. */
@@ -57,8 +64,8 @@ static muster_status check_entry(mu_gpu *gpu, mu_op *entry, bool captured) {
 static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
     int sends = 0;
     int receives = 0;
-    MU_EACH_UNIT(unit, gpu, op) {
-        if (gpu->layout->lane_kind(unit) == MU_LANE_SELF)
+    EACH_UNIT(unit, gpu, op) {
+        if (mu_layout_lane_for(gpu->layout, unit) == MU_LANE_SELF)
             direction(unit) > 0 ? sends++ : receives++;
     }
     if (sends + receives == 0)
@@ -73,10 +80,11 @@ static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
 static muster_status prepare_unit(mu_gpu *gpu, mu_op *unit, const mu_capture *capture) {
     mu_lane *lane = NULL;
     mu_task *task = NULL;
-    MU_TRY(mu_lane_get(gpu, gpu->layout->lane_kind(unit), unit->peer, &lane));
+    MU_TRY(mu_lane_get(gpu, mu_layout_lane_for(gpu->layout, unit), unit->peer, &lane));
     MU_TRY(mu_task_take(lane, unit, &task));
-    if (lane->routes)
-        task->use.route = mu_calls_route(unit);
+    const mu_transport *transport = gpu->transport;
+    if (transport->prepare)
+        transport->prepare(task);
     return capture->graph ? mu_graph_admit(task, capture) : MUSTER_OK;
 }
 
@@ -90,7 +98,7 @@ static muster_status prepare(mu_gpu *gpu, mu_op *op) {
         return mu_error(MUSTER_ERR_INVALID,
                         "a transfer of device memory to oneself needs its other half first: post "
                         "one of them with a work handle, or both in a batch");
-    MU_EACH_UNIT(unit, gpu, op) {
+    EACH_UNIT(unit, gpu, op) {
         unit->stream = op->stream;
         MU_TRY(prepare_unit(gpu, unit, &capture));
     }
@@ -115,19 +123,21 @@ muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op) {
 
 void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op) {
     mu_ledger_lock(gpu->ledger);
-    MU_EACH_UNIT(unit, gpu, op) {
+    EACH_UNIT(unit, gpu, op) {
         if (unit->device.task)
             mu_task_drop(unit->device.task);
     }
     mu_ledger_unlock(gpu->ledger);
 }
 
+/* ---- Queueing ---- */
+
 /* A batch makes one launch on each lane. A second would wait in a hardware queue, ahead of the
  * transfers on other lanes that the peer needs first. */
 static void join_launch(mu_task *task) {
     mu_list *queue = &task->lane->queue;
-    mu_task *last = mu_list_empty(queue) ? NULL : MU_CONTAINER(queue->previous, mu_task, link);
-    if (last && last->use.turn.number == task->use.turn.number &&
+    mu_task *last = mu_list_empty(queue) ? NULL : mu_task_at(queue->previous);
+    if (last && last->use.order.number == task->use.order.number &&
         last->use.place_in_launch + 1 < mu_most_in_flight) {
         last->op->device.follower = task->op;
         task->use.place_in_launch = last->use.place_in_launch + 1;
@@ -135,14 +145,14 @@ static void join_launch(mu_task *task) {
 }
 
 void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
-    uint64_t turn = mu_order_next();
+    uint64_t number = mu_order_next();
     MU_EACH_ENTRY(entry, op)
-        entry->device.order = turn;
-    MU_EACH_UNIT(unit, gpu, op) {
+        entry->device.order = number;
+    EACH_UNIT(unit, gpu, op) {
         mu_task *task = unit->device.task;
         task->references++;
-        if (mu_lane_uses_nccl(task->lane)) {
-            task->use.turn.number = turn;
+        if (mu_lane_has_peers(task->lane) && mu_lane_transport(task->lane)->waits_on_gpu) {
+            task->use.order.number = number;
             join_launch(task);
         }
         mu_list_append(&task->lane->queue, &task->link);
@@ -151,26 +161,21 @@ void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
     }
 }
 
-static bool is_connected(const mu_task *task) {
-    const uint64_t *routes = task->lane->routes;
-    return !routes || routes[task->use.route / 2 % MU_ROUTE_COUNT] == task->use.route;
-}
+/* ---- Launching ---- */
 
 /* Whether submitting on this thread would wait for no peer. */
 static bool may_submit_here(const mu_task *task) {
     const mu_lane *lane = task->lane;
     return !lane->gpu->stopping && lane->state == MU_LANE_READY && !lane->busy &&
            lane->queue.next == &task->link && lane->kind != MU_LANE_SELF &&
-           (lane->gpu->ipc ? task->use.awaited_peers : is_connected(task)) &&
-           mu_lane_has_room(lane) &&
-           !(mu_lane_uses_nccl(lane) && mu_nccl_needs_own_thread(&lane->gpu->nccl)) &&
-           mu_precheck_passes(task);
+           mu_lane_transport(lane)->launches_at_once(task) && mu_lane_has_room(lane) &&
+           mu_check_allows(task);
 }
 
 static bool claim_lane(mu_task *task) {
     mu_gpu *gpu = task->lane->gpu;
     mu_ledger_lock(gpu->ledger);
-    if (task->lane->flying_count >= mu_most_in_flight) {
+    if (task->lane->in_flight_count >= mu_most_in_flight) {
         /* Most of them may be over, with nobody having looked. */
         mu_ledger_unlock(gpu->ledger);
         mu_gpu_poll(gpu);
@@ -194,10 +199,9 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
      * would take the per-thread stream to mean its own. */
     bool direct = (!call->has_handle || call->device.in_stream) && call == task->op &&
                   call->stream != MU_STREAM_PER_THREAD;
-    if (direct && task->lane->gpu->ipc) {
-        int64_t deadline = call->has_handle ? mu_now() + IN_STREAM_WAIT_NS : MU_NEVER;
-        task->use.awaited_peers = mu_ipc_await_check(task, deadline) == MUSTER_OK;
-    }
+    const mu_transport *transport = mu_lane_transport(task->lane);
+    if (direct && transport->await_peers)
+        transport->await_peers(task, call->has_handle ? mu_now() + IN_STREAM_WAIT_NS : MU_NEVER);
     if (direct && claim_lane(task)) {
         task->use.direct = true;
         mu_task_submit(task, NULL);
@@ -211,21 +215,59 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
     return MUSTER_OK;
 }
 
+/* A task that was queued while the group formed may yet have to be launched by itself. */
+static muster_status start_follower(mu_task *task) {
+    mu_gpu *gpu = task->lane->gpu;
+    if (gpu->ledger->set_up && mu_lane_transport(task->lane)->waits_on_gpu)
+        return MUSTER_OK;
+    MU_TRY(mu_task_mark_ready(task));
+    mu_ledger_lock(gpu->ledger);
+    task->use.handed_over = true;
+    mu_lane_wake(task->lane);
+    mu_ledger_unlock(gpu->ledger);
+    return MUSTER_OK;
+}
+
+static muster_status await_submission(mu_op *unit, int64_t deadline) {
+    mu_op *entry = mu_first_entry(unit);
+    mu_op_state state = mu_op_get_state(entry);
+    if (MU_LIKELY(state == MU_SUBMITTED || state == MU_DONE))
+        return MUSTER_OK;
+    return mu_progress_await(entry, MU_SUBMITTED, deadline);
+}
+
+static bool may_be_waited_for(const void *arg) {
+    const mu_task *task = arg;
+    return !mu_order_overtakes(task->use.order.number) || task->use.graph ||
+           mu_op_is_over(task->op);
+}
+
+/* Returns once the caller may queue work behind the task (see order.h); MUSTER_PENDING at the
+ * deadline. */
+static muster_status await_place(const mu_task *task, int64_t deadline) {
+    MU_TRY(await_submission(task->op, deadline));
+    if (MU_LIKELY(may_be_waited_for(task)))
+        return MUSTER_OK;
+    if (!mu_progress_until(task->op->ledger, may_be_waited_for, task, deadline))
+        return MUSTER_PENDING;
+    return await_submission(task->op, deadline); /* it may have failed meanwhile */
+}
+
 static muster_status launch(mu_gpu *gpu, mu_op *op) {
-    MU_EACH_UNIT(unit, gpu, op) {
+    EACH_UNIT(unit, gpu, op) {
         if (unit->device.task->use.place_in_launch == 0)
             MU_TRY(start_task(unit->device.task, op));
         else
-            MU_TRY(mu_ipc_ready_follower(unit->device.task));
+            MU_TRY(start_follower(unit->device.task));
     }
     if (op->device.in_stream && op->device.task && op->device.task->use.direct)
-        op->device.is_queued = mu_task_await_place(op->device.task, 0) == MUSTER_OK;
+        op->device.is_queued = await_place(op->device.task, 0) == MUSTER_OK;
     /* A capture may end as soon as the call returns, so even with a handle it waits. */
     if (op->has_handle &&
         (!op->device.captured || op->device.in_stream || lacks_own_half(gpu, op, true)))
         return MUSTER_OK;
-    MU_EACH_UNIT(unit, gpu, op) {
-        MU_TRY(mu_task_await_place(unit->device.task, MU_NEVER));
+    EACH_UNIT(unit, gpu, op) {
+        MU_TRY(await_place(unit->device.task, MU_NEVER));
         if (!op->has_handle)
             MU_TRY(mu_task_follow(unit->device.task, op->stream));
     }
@@ -242,4 +284,65 @@ muster_status mu_gpu_launch(mu_gpu *gpu, mu_op *op) {
     if (status != MUSTER_OK)
         status = mu_gpu_fail_op(gpu, op, status);
     return op->has_handle ? MUSTER_OK : status;
+}
+
+/* ---- Waiting with a handle ---- */
+
+/* A captured event means something only until its capture ends. */
+static muster_status follow_unless_capture_ended(const mu_task *task, mu_stream *stream) {
+    mu_capture capture = {0};
+    if (task->use.graph)
+        MU_TRY(mu_cuda_get_capture(&task->lane->gpu->cuda, stream, &capture));
+    return task->use.graph && !capture.graph ? MUSTER_OK : mu_task_follow(task, stream);
+}
+
+static muster_status enter_and_follow(const mu_task *task, mu_stream *stream) {
+    mu_gpu *gpu = task->lane->gpu;
+    bool pushed = false;
+    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
+    if (status == MUSTER_OK)
+        status = follow_unless_capture_ended(task, stream);
+    mu_cuda_leave(&gpu->cuda, pushed);
+    return status == MUSTER_OK ? status : mu_gpu_fail_op(gpu, task->op, status);
+}
+
+/* `stream` points to the one that is to follow, if any. */
+static muster_status wait_for_unit(mu_gpu *gpu, mu_op *unit, int64_t deadline,
+                                   mu_stream *const *stream) {
+    mu_ledger_lock(gpu->ledger);
+    mu_task *task = unit->device.task;
+    if (task)
+        task->references++;
+    mu_ledger_unlock(gpu->ledger);
+    if (!task)
+        return await_submission(unit, deadline);
+    muster_status status = await_place(task, deadline);
+    if (status == MUSTER_OK && stream)
+        status = enter_and_follow(task, *stream);
+    mu_ledger_lock(gpu->ledger);
+    mu_task_drop(task);
+    mu_ledger_unlock(gpu->ledger);
+    return status;
+}
+
+/* The usual case of MUSTER_IN_STREAM, which needs no lock. */
+static bool is_queued(const mu_op *op) {
+    return op->device.is_queued && mu_op_get_state(op) != MU_FAILED;
+}
+
+muster_status mu_gpu_wait_stream(mu_gpu *gpu, mu_op *op, void *stream) {
+    if (is_queued(op) && stream == op->stream)
+        return MUSTER_OK;
+    mu_stream *follower = stream;
+    EACH_UNIT(unit, gpu, op)
+        MU_TRY(wait_for_unit(gpu, unit, MU_NEVER, &follower));
+    return MUSTER_OK;
+}
+
+muster_status mu_gpu_wait_queued(mu_gpu *gpu, mu_op *op, int64_t deadline) {
+    if (is_queued(op))
+        return MUSTER_OK;
+    EACH_UNIT(unit, gpu, op)
+        MU_TRY(wait_for_unit(gpu, unit, deadline, NULL));
+    return MUSTER_OK;
 }

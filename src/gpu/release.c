@@ -1,7 +1,7 @@
 /* A failed group's streams: which of them hold garbage, and letting them go on. */
-#include "gpu/backend.h"
+#include "gpu/release.h"
 
-#include "gpu/ipc/ipc.h"
+#include "gpu/hold.h"
 
 /* A graph may be replayed at any time, so it comes before every call. */
 #define GRAPH_ORDER 1
@@ -22,7 +22,7 @@ static bool reads(const mu_op *entry) {
 
 static bool graph_has(const mu_graph *graph, bool (*chosen)(const mu_op *entry)) {
     MU_LIST_EACH(node, &graph->tasks) {
-        MU_EACH_ENTRY(entry, MU_CONTAINER(node, mu_task, link)->op) {
+        MU_EACH_ENTRY(entry, mu_task_at(node)->op) {
             if (chosen(entry))
                 return true;
         }
@@ -78,15 +78,7 @@ void mu_gpu_release(mu_gpu *gpu) {
     mu_holds_open_all(gpu);
     gpu->released = true;
     mu_futex_wake(&gpu->released);
-    if (gpu->ipc && mu_ledger_failure(gpu->ledger) != MUSTER_OK)
-        mu_ipc_release(gpu->ipc);
-}
-
-bool mu_gpu_is_released(const mu_gpu *gpu) {
-    return gpu->released;
-}
-
-void mu_gpu_await_release(mu_gpu *gpu) {
-    while (!gpu->released)
-        mu_futex_wait(&gpu->released, false, MU_NEVER);
+    const mu_transport *transport = gpu->transport;
+    if (transport->release && mu_ledger_failure(gpu->ledger) != MUSTER_OK)
+        transport->release(gpu);
 }

@@ -1,63 +1,13 @@
-/* A task's life: taken from its lane's pool, put on a stream, finished and given back. */
-#include "gpu/backend.h"
+#include "gpu/task.h"
 
-#include "gpu/ipc/ipc.h"
+#include "gpu/check.h"
+#include "gpu/graph.h"
+#include "gpu/hold.h"
+#include "gpu/lane.h"
 
-#include <stdlib.h>
+enum { MOST_FINISHED_AT_ONCE = 1024 };
 
-static void assign(mu_task *task, mu_op *op) {
-    task->references = 1;
-    task->op = op;
-    memset(&task->use, 0, sizeof task->use);
-    if (op) {
-        mu_ledger_hold_op(op);
-        op->device.task = task;
-    }
-}
-
-muster_status mu_task_take(mu_lane *lane, mu_op *op, mu_task **task) {
-    mu_ledger *ledger = lane->gpu->ledger;
-    mu_ledger_lock(ledger);
-    if (mu_list_empty(&lane->spare)) {
-        *task = calloc(1, sizeof **task);
-    } else {
-        *task = MU_CONTAINER(lane->spare.previous, mu_task, link);
-        mu_list_remove(&(*task)->link);
-    }
-    if (*task) {
-        (*task)->lane = lane;
-        assign(*task, op);
-    }
-    mu_ledger_unlock(ledger);
-    return *task ? MUSTER_OK : mu_out_of_memory();
-}
-
-void mu_task_hand_over(mu_task *task) {
-    task->use.handed_over = true;
-    if (!task->lane->gpu->stopping && !task->lane->gpu->ipc)
-        mu_order_owe(&task->use.turn);
-    mu_lane_wake(task->lane);
-}
-
-void mu_task_drop(mu_task *task) {
-    if (--task->references > 0)
-        return;
-    mu_order_settle(&task->use.turn);
-    if (task->op) {
-        task->op->device.task = NULL;
-        mu_ledger_drop_op(task->op);
-    }
-    mu_list_append(&task->lane->spare, &task->link);
-}
-
-void mu_tasks_drop_all(mu_list *tasks) {
-    MU_LIST_EACH(node, tasks) {
-        mu_list_remove(node);
-        mu_task_drop(MU_CONTAINER(node, mu_task, link));
-    }
-}
-
-void mu_task_finish(mu_task *task) {
+static void finish(mu_task *task) {
     MU_EACH_ENTRY(entry, task->op)
         mu_ledger_finish_part(entry);
 }
@@ -68,8 +18,23 @@ static muster_status record(const mu_cuda *cuda, mu_event **event, mu_stream *st
     return MU_CUDA(cuda, cuEventRecord, *event, stream);
 }
 
+static muster_status before_record(mu_task *task, mu_mark mark, mu_stream *stream) {
+    const mu_transport *transport = mu_lane_transport(task->lane);
+    return transport->before_record ? transport->before_record(task, mark, stream) : MUSTER_OK;
+}
+
+static muster_status wait_for_event(const mu_task *task, mu_mark mark, mu_stream *stream) {
+    const mu_transport *transport = mu_lane_transport(task->lane);
+    if (transport->before_wait)
+        MU_TRY(transport->before_wait(task, mark, stream));
+    return MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitEvent, stream,
+                   mark == MU_MARK_READY ? task->ready : task->done, 0);
+}
+
+/* ---- Submitting ---- */
+
 muster_status mu_task_mark_ready(mu_task *task) {
-    MU_TRY(mu_ipc_mark(task, MU_MARK_READY, task->op->stream));
+    MU_TRY(before_record(task, MU_MARK_READY, task->op->stream));
     return record(&task->lane->gpu->cuda, &task->ready, task->op->stream);
 }
 
@@ -82,37 +47,41 @@ static muster_status copy_to_self(const mu_task *receive, const mu_task *send, m
     return mu_cuda_copy(cuda, receive->op->out, send->op->in, mu_op_in_bytes(send->op), stream);
 }
 
-static muster_status launch_by_transport(mu_task *task, mu_stream *stream) {
-    mu_lane *lane = task->lane;
-    mu_launch target = mu_lane_launch(lane, stream);
-    target.leftover = task->use.graph ? NULL : &lane->leftover;
-    return lane->gpu->ipc ? mu_ipc_launch(task, stream) : mu_calls_launch(&target, task->op);
+/* In a group of one, every collective's output is its input. */
+static muster_status copy_locally(const mu_task *task, mu_stream *stream) {
+    MU_EACH_ENTRY(entry, task->op)
+        MU_TRY(mu_cuda_copy(&task->lane->gpu->cuda, entry->out, entry->in, mu_op_out_bytes(entry),
+                            stream));
+    return MUSTER_OK;
 }
 
 static muster_status launch(mu_task *task, mu_stream *stream) {
-    if (!task->use.graph)
-        return launch_by_transport(task, stream);
-    MU_TRY(mu_graph_mark_replay(task, stream, true));
-    MU_TRY(launch_by_transport(task, stream));
-    return mu_graph_mark_replay(task, stream, false);
+    if (task->use.graph)
+        MU_TRY(mu_graph_mark_replay(task, stream, true));
+    if (mu_lane_has_peers(task->lane))
+        MU_TRY(mu_lane_transport(task->lane)->launch(task, stream));
+    else
+        MU_TRY(copy_locally(task, stream));
+    return task->use.graph ? mu_graph_mark_replay(task, stream, false) : MUSTER_OK;
 }
 
-/* The only place where a `done` event is recorded. */
+/* The only place where a `done` event is recorded, and only once the launch has succeeded. */
 static muster_status put_on_stream(mu_task *task, mu_task *partner) {
     const mu_cuda *cuda = &task->lane->gpu->cuda;
     mu_stream *stream = task->op->stream;
     if (!task->use.direct) {
         stream = task->use.graph ? task->use.graph->stream : task->lane->stream;
-        MU_TRY(mu_ipc_await_mark(task, MU_MARK_READY, stream));
-        MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, stream, task->ready, 0));
+        MU_TRY(wait_for_event(task, MU_MARK_READY, stream));
     }
-    for (mu_task *launched = task; launched; launched = mu_task_follower(launched))
-        MU_TRY(mu_hold_begin(launched));
+    if (task->lane->gpu->holds.are_needed) {
+        for (mu_task *launched = task; launched; launched = mu_task_follower(launched))
+            MU_TRY(mu_hold_begin(launched));
+    }
     MU_TRY(partner ? copy_to_self(task, partner, stream) : launch(task, stream));
     /* A wait behind a receive on its side stream could hold up the sends of other lanes. */
-    if (task->use.direct || task->lane->kind == MU_LANE_COLLECTIVE)
+    if (task->use.held && (task->use.direct || task->lane->kind == MU_LANE_COLLECTIVE))
         MU_TRY(mu_hold_stream(task, stream));
-    MU_TRY(mu_ipc_mark(task, MU_MARK_DONE, stream));
+    MU_TRY(before_record(task, MU_MARK_DONE, stream));
     if (partner)
         MU_TRY(record(cuda, &partner->done, stream));
     for (mu_task *launched = task; launched; launched = mu_task_follower(launched))
@@ -124,18 +93,16 @@ static muster_status put_on_stream(mu_task *task, mu_task *partner) {
 static void leave_queue(mu_task *task) {
     mu_lane *lane = task->lane;
     mu_list_remove(&task->link);
-    mu_order_settle(&task->use.turn);
+    mu_order_clear_late(&task->use.order);
     MU_EACH_ENTRY(entry, task->op)
         mu_ledger_mark_submitted(entry);
-    mu_precheck_count(task);
-    if (lane->routes)
-        lane->routes[task->use.route / 2 % MU_ROUTE_COUNT] = task->use.route;
+    mu_check_count(task);
     if (task->use.graph) {
         mu_list_append(&task->use.graph->tasks, &task->link);
-        mu_task_finish(task);
+        finish(task);
     } else {
-        mu_list_append(&lane->flying, &task->link);
-        lane->flying_count++;
+        mu_list_append(&lane->in_flight, &task->link);
+        lane->in_flight_count++;
     }
 }
 
@@ -154,4 +121,93 @@ void mu_task_submit(mu_task *task, mu_task *partner) {
         mu_ledger_wake(ledger);
     mu_lane_leave(lane);
     mu_ledger_unlock(ledger);
+}
+
+muster_status mu_task_follow(const mu_task *task, mu_stream *stream) {
+    if (task->use.direct && stream == task->op->stream)
+        return MUSTER_OK;
+    MU_TRY(wait_for_event(task, MU_MARK_DONE, stream));
+    if (task->use.held && task->lane->kind == MU_LANE_RECV)
+        return mu_hold_stream(task, stream);
+    return MUSTER_OK;
+}
+
+/* ---- Noticing that the work has ended ---- */
+
+/* An aborted kernel ends like any other, here or on a peer whose garbage it then passes on. So the
+ * doubt is looked at after the event, and under the lock that failing takes. */
+static bool retire(mu_task *task) {
+    mu_gpu *gpu = task->lane->gpu;
+    if (gpu->stopping || mu_ledger_in_doubt(gpu->ledger))
+        return false;
+    mu_list_remove(&task->link);
+    task->lane->in_flight_count--;
+    if (!mu_list_empty(&task->lane->queue))
+        mu_lane_wake(task->lane);
+    finish(task);
+    mu_task_drop(task);
+    return true;
+}
+
+static void watch_for_errors(mu_task *task) {
+    int64_t now = mu_now();
+    if (!task->use.since_ns)
+        task->use.since_ns = now;
+    else if (now - task->use.since_ns >= MU_WATCH_NS)
+        mu_lane_poll(task->lane, now);
+}
+
+/* With the lock, which it drops meanwhile. */
+static bool poll_oldest(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    mu_task *task = mu_task_at(lane->in_flight.next);
+    const mu_transport *transport = gpu->transport;
+    task->references++;
+    mu_ledger_unlock(gpu->ledger);
+    int result = gpu->cuda.cuEventQuery(task->done);
+    if (result == MU_CUDA_SUCCESS && transport->is_over && !transport->is_over(task))
+        result = MU_CUDA_NOT_READY;
+    if (result != MU_CUDA_SUCCESS && result != MU_CUDA_NOT_READY)
+        mu_lane_break(lane, mu_cuda_check(&gpu->cuda, "cuEventQuery", result));
+    mu_ledger_lock(gpu->ledger);
+    bool retired = result == MU_CUDA_SUCCESS && retire(task);
+    if (result == MU_CUDA_NOT_READY)
+        watch_for_errors(task);
+    mu_task_drop(task);
+    return retired;
+}
+
+static bool poll_lanes(mu_gpu *gpu) {
+    bool moved = false;
+    mu_ledger_lock(gpu->ledger);
+    MU_LIST_EACH(node, &gpu->lanes) {
+        mu_lane *lane = MU_CONTAINER(node, mu_lane, link);
+        for (int i = 0; i < MOST_FINISHED_AT_ONCE && lane->state == MU_LANE_READY &&
+                        !mu_list_empty(&lane->in_flight) && poll_oldest(lane);
+             i++)
+            moved = true;
+    }
+    if (moved)
+        mu_ledger_wake(gpu->ledger);
+    mu_ledger_unlock(gpu->ledger);
+    return moved;
+}
+
+bool mu_gpu_poll(void *self) {
+    mu_gpu *gpu = self;
+    if (!gpu->has_context || gpu->stopping || gpu->polling || atomic_exchange(&gpu->polling, true))
+        return false;
+    bool pushed = false;
+    bool moved = false;
+    muster_status status = mu_cuda_enter(&gpu->cuda, &pushed);
+    if (status == MUSTER_OK) {
+        int mode = mu_cuda_relax(&gpu->cuda);
+        moved = poll_lanes(gpu);
+        mu_cuda_restore_mode(&gpu->cuda, mode);
+    } else {
+        mu_ledger_fail_here(gpu->ledger, status);
+    }
+    mu_cuda_leave(&gpu->cuda, pushed);
+    gpu->polling = false;
+    return moved;
 }

@@ -1,14 +1,13 @@
-/* How lanes end. NCCL's teardown can block for good, so it runs on threads that close may leave
- * behind; each holds a reference to the ledger. */
-#include "gpu/backend.h"
+/* A transport's teardown can block for good, so it runs on threads that close may leave behind;
+ * each holds a reference to the ledger. */
+#include "gpu/teardown.h"
 
-#include "base/log.h"
 #include "gpu/exit.h"
-#include "gpu/ipc/ipc.h"
+#include "gpu/graph.h"
+#include "gpu/lane.h"
+#include "gpu/registrations.h"
+#include "gpu/words.h"
 
-/* How long a thread inside NCCL gets to come out unasked. One that polls does so at once. */
-#define BLOCKING_PATIENCE_NS (20 * MU_MS)
-#define POLLING_PATIENCE_NS (500 * MU_MS)
 /* CUDA tells of a graph's end from a thread of its own, a little after the event. */
 #define GRAPH_GRACE_NS MU_SECOND
 /* Destroying can wait for peers on this machine, which need not be closing. */
@@ -16,48 +15,19 @@
 #define ABORT_GRACE_NS (10 * MU_SECOND)
 #define LEAST_GRACE_NS MU_SECOND
 
-static bool await_idle(mu_lane *lane, int64_t deadline) {
-    mu_ledger_lock(lane->gpu->ledger);
-    while (lane->busy && mu_now() < deadline)
-        mu_lane_sleep(lane, deadline);
-    bool idle = !lane->busy;
-    mu_ledger_unlock(lane->gpu->ledger);
-    return idle;
+static void stop_lane(mu_lane *lane) {
+    lane->defers_exit = mu_exit_defer();
+    MU_LIST_EACH(node, &lane->queue)
+        mu_order_clear_late(&mu_task_at(node)->use.order);
+    mu_lane_wake(lane);
 }
 
-static void await_exit(void *lane) {
-    await_idle(lane, MU_NEVER);
-}
-
-/* Without a context NCCL would still interrupt, but on the way make one for device 0. */
-static void interrupt(mu_lane *lane) {
-    const mu_cuda *cuda = &lane->gpu->cuda;
-    bool pushed = false;
-    (void)mu_cuda_enter(cuda, &pushed);
-    mu_cuda_relax(cuda);
-    mu_comm_interrupt(&lane->comm, await_exit, lane);
-    mu_cuda_leave(cuda, pushed);
-}
-
-static void *rescue(void *arg) {
-    mu_lane *lane = arg;
-    mu_gpu *gpu = lane->gpu;
-    mu_gpu_await_release(gpu);
-    int64_t patience = gpu->nccl.blocking ? BLOCKING_PATIENCE_NS : POLLING_PATIENCE_NS;
-    /* A lane that is being set up may yet get a communicator, and stick in its handshake. */
-    while (!await_idle(lane, mu_now() + patience)) {
-        if (lane->comm.working) {
-            interrupt(lane);
-            break;
-        }
-    }
-    return NULL;
-}
-
-void mu_lane_start_rescue(mu_lane *lane) {
-    /* Without a rescuer the lane stays stuck, which close reports. */
-    if (lane->busy && lane->defers_exit && lane->gpu->has_nccl)
-        (void)mu_thread_start(&lane->rescuer, "muster-rescue", rescue, lane);
+void mu_gpu_stop_lanes(mu_gpu *gpu) {
+    if (atomic_exchange(&gpu->stopping, true))
+        return;
+    mu_order_clear_late(&gpu->forming);
+    MU_LIST_EACH(node, &gpu->lanes)
+        stop_lane(MU_CONTAINER(node, mu_lane, link));
 }
 
 static void cancel_splits(mu_lane *lane) {
@@ -66,14 +36,14 @@ static void cancel_splits(mu_lane *lane) {
     mu_list_init(&splits);
     mu_ledger_lock(ledger);
     MU_LIST_EACH(node, &lane->queue) {
-        if (!MU_CONTAINER(node, mu_task, link)->op) {
+        if (!mu_task_at(node)->op) {
             mu_list_remove(node);
             mu_list_append(&splits, node);
         }
     }
     mu_ledger_unlock(ledger);
     MU_LIST_EACH(node, &splits)
-        mu_split_deliver(MU_CONTAINER(node, mu_task, link), NULL);
+        mu_lane_transport(lane)->cancel_split(mu_task_at(node));
     mu_ledger_lock(ledger);
     mu_tasks_drop_all(&splits);
     mu_ledger_unlock(ledger);
@@ -87,7 +57,7 @@ static bool has_graphs(const mu_lane *lane) {
 static bool await_graphs(mu_lane *lane) {
     mu_ledger_lock(lane->gpu->ledger);
     mu_tasks_drop_all(&lane->queue);
-    mu_tasks_drop_all(&lane->flying);
+    mu_tasks_drop_all(&lane->in_flight);
     mu_graphs_watch(lane);
     while (has_graphs(lane) && !mu_exit_has_begun()) {
         mu_lane_sleep(lane, mu_now() + MU_WATCH_NS);
@@ -103,9 +73,8 @@ static void finish_gently(mu_lane *lane) {
     lane->end = MU_LANE_FREEING;
     if (lane->kind == MU_LANE_COLLECTIVE)
         mu_registrations_clear(gpu, true);
-    if (mu_comm_finish(&lane->comm, mu_now() + FREEING_GRACE_NS / 2) != MUSTER_OK)
-        mu_log(MUSTER_LOG_INFO, "rank %d aborts a communicator of group %s: %s", gpu->ledger->rank,
-               gpu->ledger->label, muster_last_error());
+    if (mu_lane_transport(lane)->close)
+        mu_lane_transport(lane)->close(lane, mu_now() + FREEING_GRACE_NS / 2);
 }
 
 static void free_resources(mu_lane *lane) {
@@ -121,31 +90,24 @@ static void free_resources(mu_lane *lane) {
         gpu->cuda.cuMemFree_v2(lane->scratch);
 }
 
-/* A communicator that the parent split off, and that this lane never came to use. */
-static void claim_inheritance(mu_lane *lane) {
-    mu_nccl_comm *inherited = mu_split_take(lane->gpu);
-    if (inherited)
-        lane->comm.offspring = inherited;
-}
-
 bool mu_lane_tear_down(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
-    await_exit(lane);
+    const mu_transport *transport = gpu->transport;
+    mu_lane_await_idle(lane, MU_NEVER);
     cancel_splits(lane);
     mu_gpu_await_release(gpu);
     bool failed = mu_ledger_failure(gpu->ledger) != MUSTER_OK;
-    mu_thread_join(&lane->rescuer);
-    if (lane->kind == MU_LANE_COLLECTIVE)
-        claim_inheritance(lane);
     if (!failed && lane->state == MU_LANE_READY) {
         if (!await_graphs(lane))
             return false;
         finish_gently(lane);
     }
-    mu_comm_abort(&lane->comm);
+    if (lane->added_by->abort)
+        lane->added_by->abort(lane);
     if (!await_graphs(lane))
         return false;
-    mu_ipc_end_lane(lane);
+    if (transport->free_lane)
+        transport->free_lane(lane);
     free_resources(lane);
     return true;
 }

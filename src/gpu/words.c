@@ -1,5 +1,4 @@
-/* Words of pinned memory, which both the host and a lane's streams write and wait for. */
-#include "gpu/backend.h"
+#include "gpu/words.h"
 
 enum { WORDS_PER_PAGE = 1000 };
 

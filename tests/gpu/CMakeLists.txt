@@ -36,7 +36,7 @@ set_target_properties(fallible_backend PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(gpu_injection_test PRIVATE fallible_backend)
 
 # The founding test must fail against a muster that records without polling first.
-set(submission ${PROJECT_SOURCE_DIR}/src/gpu/comm.c)
+set(submission ${PROJECT_SOURCE_DIR}/src/gpu/nccl/comm.c)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${submission})
 file(READ ${submission} code)
 string(REPLACE "await_job(comm, working, \"an NCCL launch\", MU_NEVER)" "MUSTER_OK" code "${code}")

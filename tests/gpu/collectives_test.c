@@ -1,7 +1,7 @@
 /* Collectives on device memory: the rule book, mismatches, children and options. */
 #include "harness.h"
 
-#include "gpu/backend.h"
+#include "gpu/nccl/transport.h"
 
 #include <math.h>
 #include <stdlib.h>

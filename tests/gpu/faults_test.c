@@ -1,7 +1,7 @@
 /* Dead peers, aborts, deadlines and closing, with kernels on the GPU. */
 #include "harness.h"
 
-#include "gpu/backend.h"
+#include "gpu/lane.h"
 
 #include <pthread.h>
 #include <signal.h>

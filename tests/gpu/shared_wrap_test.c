@@ -6,16 +6,16 @@
 
 enum { SIZE = 3, SHORT_BY = 10, ROUNDS = 3 * SHORT_BY };
 
-/* For a group that has made no call yet. Each rank sets its own seats. */
+/* For a group that has made no call yet. Each rank sets its own areas. */
 static void start_late(mu_ipc *ipc, uint64_t count) {
     CHECK(ipc);
-    for (mu_party *party = ipc->parties; party < ipc->parties + ipc->party_count; party++) {
-        mu_seat *seat = mu_party_seat(party, party->self);
-        party->rounds = party->exchanges = count;
-        seat->offered = count;
+    for (mu_team *team = ipc->teams; team < ipc->teams + ipc->team_count; team++) {
+        mu_member_area *area = mu_team_area(team, team->self);
+        team->rounds = team->exchanges = count;
+        area->offered = count;
         for (int milestone = 0; milestone < MU_MILESTONES; milestone++) {
-            seat->promised[milestone] = count;
-            ipc->words[party->first_seat + party->self].reached[milestone] = (uint32_t)count;
+            area->promised[milestone] = count;
+            ipc->words[team->first_area + team->self].reached[milestone] = (uint32_t)count;
         }
     }
     for (int mark = 0; mark < MU_MARK_COUNT * ROUNDS; mark++)

@@ -10,7 +10,7 @@
 /* Four for each lane that this rank can give through. */
 enum { STAGING_SLOTS = 4 * MU_IPC_MOST_RANKS };
 /* Enough for another group of this process to sweep away its mapping of a freed allocation. */
-#define STALE_PATIENCE_NS (2 * MU_SECOND)
+#define STALE_WAIT_NS (2 * MU_SECOND)
 
 typedef struct export {
     const char *base;
@@ -30,6 +30,7 @@ typedef struct imports {
 
 struct mu_buffers {
     mu_ipc *ipc;
+    void (*on_shared)(void);
     _Atomic uint64_t *own_ids;
     mu_lock exporting;
     uint32_t slots_used;
@@ -46,11 +47,12 @@ typedef struct allocation {
     int exportable;
 } allocation;
 
-mu_buffers *mu_buffers_create(mu_ipc *ipc) {
+mu_buffers *mu_buffers_create(mu_ipc *ipc, void (*on_shared)(void)) {
     const mu_ledger *ledger = ipc->gpu->ledger;
     mu_buffers *buffers = calloc(1, sizeof *buffers + ledger->size * sizeof(imports));
     if (buffers) {
         buffers->ipc = ipc;
+        buffers->on_shared = on_shared;
         buffers->exporting.level = buffers->importing.level = MU_LOCK_OUTER;
         buffers->own_ids = ipc->exports[ledger->rank].ids;
     }
@@ -102,7 +104,7 @@ static bool add_export(mu_buffers *buffers, const allocation *fresh, bool is_sta
     entry->base = fresh->base;
     buffers->own_ids[*slot] = fresh->id;
     buffers->slots_used = MU_MAX(buffers->slots_used, *slot + 1);
-    mu_sweeper_wake();
+    buffers->on_shared();
     return true;
 }
 
@@ -157,7 +159,7 @@ static void unmap_withdrawn(mu_buffers *buffers, bool all) {
 /* The driver may refuse an allocation while an earlier one at its address is mapped. */
 static muster_status open_handle(const mu_ipc *ipc, mu_ipc_handle handle, void **base) {
     const mu_cuda *cuda = ipc->cuda;
-    for (int64_t deadline = mu_now() + STALE_PATIENCE_NS;; mu_sleep_until(mu_now() + 10 * MU_MS)) {
+    for (int64_t deadline = mu_now() + STALE_WAIT_NS;; mu_sleep_until(mu_now() + 10 * MU_MS)) {
         int result = cuda->cuIpcOpenMemHandle_v2(base, handle, MU_CUDA_IPC_LAZY_PEER_ACCESS);
         if (result != MU_CUDA_ALREADY_MAPPED || mu_now() >= deadline || ipc->gpu->stopping)
             return mu_cuda_check(cuda, "cuIpcOpenMemHandle", result);
@@ -174,7 +176,7 @@ static muster_status add_mapping(mu_buffers *buffers, int rank, const mu_ipc_pla
                         rank, muster_last_error());
     peer->mappings[place->slot].id = place->id;
     peer->slots_used = MU_MAX(peer->slots_used, place->slot + 1);
-    mu_sweeper_wake();
+    buffers->on_shared();
     return MUSTER_OK;
 }
 

@@ -8,7 +8,7 @@ size_t mu_ipc_direct_bytes = MU_MIB;
 size_t mu_ipc_staging_bytes = 64 * MU_MIB;
 
 typedef struct exchange {
-    mu_party *party;
+    mu_team *team;
     const mu_plan *plan;
     mu_stream *stream;
     bool captured;
@@ -21,18 +21,18 @@ typedef struct exchange {
 } exchange;
 
 static mu_offer *offer_of(const exchange *x, int64_t member) {
-    return &mu_party_seat(x->party, member)->offers[x->party->exchanges % 2];
+    return &mu_team_area(x->team, member)->offers[x->team->exchanges % 2];
 }
 
-static mu_members members_with_bytes(const mu_party *party, const mu_span *spans) {
+static mu_members members_with_bytes(const mu_team *team, const mu_span *spans) {
     mu_members members = 0;
-    MU_EACH_MEMBER(member, mu_party_others(party))
+    MU_EACH_MEMBER(member, mu_team_others(team))
         members |= (mu_members)(spans[member].bytes > 0) << member;
     return members;
 }
 
 static size_t staging_parts(const exchange *x) {
-    return x->plan->block_for_each ? x->party->count : 1;
+    return x->plan->block_for_each ? x->team->count : 1;
 }
 
 static size_t staged_piece(const exchange *x) {
@@ -42,10 +42,10 @@ static size_t staged_piece(const exchange *x) {
 /* ---- Offers ---- */
 
 static muster_status offer_staging(exchange *x, mu_offer *offer) {
-    const mu_ipc *ipc = x->party->ipc;
+    const mu_ipc *ipc = x->team->ipc;
     size_t part = MU_MIN(mu_round_up(offer->longest, MU_IPC_ALIGNMENT), staged_piece(x));
     bool large = 2 * part * staging_parts(x) > SMALL_STAGING_BYTES;
-    mu_staging *staging = &x->party->staging[x->captured][large];
+    mu_staging *staging = &x->team->staging[x->captured][large];
     if (!staging->data) {
         void *data = NULL;
         staging->bytes = large ? mu_ipc_staging_bytes : SMALL_STAGING_BYTES;
@@ -64,11 +64,11 @@ static muster_status offer_staging(exchange *x, mu_offer *offer) {
 
 static muster_status make_offer(exchange *x) {
     const mu_plan *plan = x->plan;
-    mu_offer *offer = offer_of(x, x->party->self);
+    mu_offer *offer = offer_of(x, x->team->self);
     offer->captured = x->captured;
     offer->staged = false;
     offer->longest = 0;
-    for (int member = 0; member < x->party->count; member++) {
+    for (int member = 0; member < x->team->count; member++) {
         offer->given[member] = plan->given[member];
         offer->longest = MU_MAX(offer->longest, plan->given[member].bytes);
     }
@@ -76,14 +76,14 @@ static muster_status make_offer(exchange *x) {
         return MUSTER_OK;
     bool direct =
         !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
-        mu_buffers_export(x->party->ipc->buffers, plan->in, plan->in_bytes, false, &offer->place);
+        mu_buffers_export(x->team->ipc->buffers, plan->in, plan->in_bytes, false, &offer->place);
     return direct ? MUSTER_OK : offer_staging(x, offer);
 }
 
 static bool have_all_offered(const void *arg) {
-    const mu_party *party = arg;
-    MU_EACH_MEMBER(member, mu_party_others(party)) {
-        if (mu_party_seat(party, member)->offered < party->exchanges)
+    const mu_team *team = arg;
+    MU_EACH_MEMBER(member, mu_team_others(team)) {
+        if (mu_team_area(team, member)->offered < team->exchanges)
             return false;
     }
     return true;
@@ -91,21 +91,21 @@ static bool have_all_offered(const void *arg) {
 
 /* The calls are known to match, and so do the offers' spans. */
 static muster_status read_offers(exchange *x) {
-    const mu_party *party = x->party;
+    const mu_team *team = x->team;
     bool any_staged = false;
-    for (int member = 0; member < party->count; member++) {
+    for (int member = 0; member < team->count; member++) {
         const mu_offer *offer = offer_of(x, member);
         if (offer->captured != x->captured)
             return mu_error(MUSTER_ERR_MISMATCH,
                             "rank %d captures a call in a CUDA graph, and rank %d does not",
-                            party->ranks[x->captured ? party->self : member],
-                            party->ranks[x->captured ? member : party->self]);
+                            team->ranks[x->captured ? team->self : member],
+                            team->ranks[x->captured ? member : team->self]);
         any_staged |= offer->staged;
         x->longest = MU_MAX(x->longest, offer->longest);
     }
     x->piece = any_staged ? staged_piece(x) : x->longest;
     MU_EACH_MEMBER(member, x->plan->meets ? 0 : x->sources)
-        MU_TRY(mu_buffers_import(party->ipc->buffers, party->ranks[member],
+        MU_TRY(mu_buffers_import(team->ipc->buffers, team->ranks[member],
                                  &offer_of(x, member)->place, &x->offered[member]));
     return MUSTER_OK;
 }
@@ -113,12 +113,12 @@ static muster_status read_offers(exchange *x) {
 /* A member's next offer but one overwrites this. By then all have made the next, so they are done.
  */
 static muster_status swap_offers(exchange *x) {
-    mu_party *party = x->party;
-    party->exchanges++;
+    mu_team *team = x->team;
+    team->exchanges++;
     MU_TRY(make_offer(x));
-    mu_party_seat(party, party->self)->offered = party->exchanges;
-    mu_party_ring(party);
-    MU_TRY(mu_gpu_await_host(party->ipc->gpu, have_all_offered, party, MU_NEVER));
+    mu_team_area(team, team->self)->offered = team->exchanges;
+    mu_team_ring(team);
+    MU_TRY(mu_gpu_await_host(team->ipc->gpu, have_all_offered, team, MU_NEVER));
     return read_offers(x);
 }
 
@@ -129,17 +129,16 @@ static size_t piece_of(const exchange *x, mu_span span, size_t at) {
 }
 
 static size_t place_in_staging(const exchange *x, const mu_offer *offer, int64_t reader) {
-    return (x->captured ? 0 : x->party->rounds % 2) * offer->half_bytes + reader * offer->stride;
+    return (x->captured ? 0 : x->team->rounds % 2) * offer->half_bytes + reader * offer->stride;
 }
 
 static muster_status fill(const exchange *x, size_t at) {
-    const mu_offer *offer = offer_of(x, x->party->self);
+    const mu_offer *offer = offer_of(x, x->team->self);
     MU_EACH_MEMBER(reader, x->staging ? x->readers : 0) {
         mu_span span = x->plan->given[reader];
         size_t bytes = piece_of(x, span, at);
         if (bytes > 0)
-            MU_TRY(mu_cuda_copy(x->party->ipc->cuda,
-                                x->staging + place_in_staging(x, offer, reader),
+            MU_TRY(mu_cuda_copy(x->team->ipc->cuda, x->staging + place_in_staging(x, offer, reader),
                                 x->plan->in + span.start + at, bytes, x->stream));
         if (!x->plan->block_for_each)
             break;
@@ -148,7 +147,7 @@ static muster_status fill(const exchange *x, size_t at) {
 }
 
 static const char *source_of(const exchange *x, int member, size_t at) {
-    int self = x->party->self;
+    int self = x->team->self;
     const mu_offer *offer = offer_of(x, member);
     if (member != self && offer->staged)
         return x->offered[member] + place_in_staging(x, offer, self);
@@ -160,15 +159,15 @@ static muster_status reduce(const exchange *x, size_t at) {
     mu_span span = x->plan->taken[0];
     mu_kernel_arguments arguments = {.count =
                                          piece_of(x, span, at) / mu_dtypes[reduction->dtype].size,
-                                     .source_count = x->party->count,
+                                     .source_count = x->team->count,
                                      .dtype = reduction->dtype,
                                      .op = reduction->op};
     if (arguments.count == 0)
         return MUSTER_OK;
     arguments.out = x->plan->out + span.start + at;
-    for (int member = 0; member < x->party->count; member++)
+    for (int member = 0; member < x->team->count; member++)
         arguments.sources[member] = source_of(x, member, at);
-    return mu_ipc_reduce(x->party->ipc, &arguments, x->stream);
+    return mu_ipc_reduce(x->team->ipc, &arguments, x->stream);
 }
 
 static bool is_beyond_doubt(const void *ledger) {
@@ -177,15 +176,15 @@ static bool is_beyond_doubt(const void *ledger) {
 
 static muster_status drain(const exchange *x, size_t at) {
     /* A failed peer's buffers are its program's again. Its verdict is on the way, and ends this. */
-    mu_gpu *gpu = x->party->ipc->gpu;
+    mu_gpu *gpu = x->team->ipc->gpu;
     MU_TRY(mu_gpu_await_host(gpu, is_beyond_doubt, gpu->ledger, MU_NEVER));
     if (x->plan->reduction)
         return reduce(x, at);
-    for (int member = 0; member < x->party->count; member++) {
+    for (int member = 0; member < x->team->count; member++) {
         mu_span span = x->plan->taken[member];
         size_t bytes = piece_of(x, span, at);
         if (bytes > 0)
-            MU_TRY(mu_cuda_copy(x->party->ipc->cuda, x->plan->out + span.start + at,
+            MU_TRY(mu_cuda_copy(x->team->ipc->cuda, x->plan->out + span.start + at,
                                 source_of(x, member, at), bytes, x->stream));
     }
     return MUSTER_OK;
@@ -196,41 +195,41 @@ static muster_status drain(const exchange *x, size_t at) {
 /* In a pair only the sender fills and only the receiver drains. Among all ranks each reports both,
  * so that no count falls behind, and since anyone may have been the last to read a half. */
 static muster_status run_round(const exchange *x, size_t at) {
-    mu_party *party = x->party;
-    bool all_report = party == party->ipc->parties;
-    party->rounds++;
-    if (x->staging && party->rounds > 2)
-        MU_TRY(mu_signal_await(party, x->stream, mu_party_others(party), MU_DRAINED,
-                               party->rounds - 2));
+    mu_team *team = x->team;
+    bool all_report = team == team->ipc->teams;
+    team->rounds++;
+    if (x->staging && team->rounds > 2)
+        MU_TRY(
+            mu_signal_await(team, x->stream, mu_team_others(team), MU_DRAINED, team->rounds - 2));
     MU_TRY(fill(x, at));
     if (all_report || x->readers)
-        MU_TRY(mu_signal(party, x->stream, MU_FILLED));
-    MU_TRY(mu_signal_await(party, x->stream, x->sources, MU_FILLED, party->rounds));
+        MU_TRY(mu_signal(team, x->stream, MU_FILLED));
+    MU_TRY(mu_signal_await(team, x->stream, x->sources, MU_FILLED, team->rounds));
     MU_TRY(drain(x, at));
-    return all_report || x->sources ? mu_signal(party, x->stream, MU_DRAINED) : MUSTER_OK;
+    return all_report || x->sources ? mu_signal(team, x->stream, MU_DRAINED) : MUSTER_OK;
 }
 
 /* It leaves all flags down and the staging free, whichever graph comes next. */
 static muster_status capture_round(const exchange *x, size_t at) {
     MU_TRY(fill(x, at));
-    MU_TRY(mu_flags_raise(x->party, x->stream, x->readers, MU_FILLED));
-    MU_TRY(mu_flags_await(x->party, x->stream, x->sources, MU_FILLED));
+    MU_TRY(mu_flags_raise(x->team, x->stream, x->readers, MU_FILLED));
+    MU_TRY(mu_flags_await(x->team, x->stream, x->sources, MU_FILLED));
     MU_TRY(drain(x, at));
-    MU_TRY(mu_flags_raise(x->party, x->stream, x->sources, MU_DRAINED));
-    return mu_flags_await(x->party, x->stream, x->readers, MU_DRAINED);
+    MU_TRY(mu_flags_raise(x->team, x->stream, x->sources, MU_DRAINED));
+    return mu_flags_await(x->team, x->stream, x->readers, MU_DRAINED);
 }
 
-muster_status mu_ipc_exchange(mu_party *party, const mu_plan *plan, mu_stream *stream,
+muster_status mu_ipc_exchange(mu_team *team, const mu_plan *plan, mu_stream *stream,
                               bool captured) {
-    exchange x = {.party = party, .plan = plan, .stream = stream, .captured = captured};
-    x.readers = plan->meets ? mu_party_others(party) : members_with_bytes(party, plan->given);
-    x.sources = plan->meets ? mu_party_others(party) : members_with_bytes(party, plan->taken);
+    exchange x = {.team = team, .plan = plan, .stream = stream, .captured = captured};
+    x.readers = plan->meets ? mu_team_others(team) : members_with_bytes(team, plan->given);
+    x.sources = plan->meets ? mu_team_others(team) : members_with_bytes(team, plan->taken);
     MU_TRY(swap_offers(&x));
     size_t rounds = x.longest > 0 ? (x.longest - 1) / x.piece + 1 : plan->meets;
     for (size_t round = 0; round < rounds; round++)
         MU_TRY((captured ? capture_round : run_round)(&x, round * x.piece));
     /* The stream's later work may change an input that is offered as it is. */
     bool is_exposed = !captured && !x.staging && !plan->meets && !plan->is_followed;
-    return is_exposed ? mu_signal_await(party, stream, x.readers, MU_DRAINED, party->rounds)
+    return is_exposed ? mu_signal_await(team, stream, x.readers, MU_DRAINED, team->rounds)
                       : MUSTER_OK;
 }

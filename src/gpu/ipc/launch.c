@@ -2,13 +2,13 @@
 #include "gpu/ipc/state.h"
 
 typedef struct launch {
-    mu_party *party;
+    mu_team *team;
     mu_stream *stream;
     bool captured;
 } launch;
 
 static muster_status run(const launch *l, const mu_plan *plan) {
-    return mu_ipc_exchange(l->party, plan, l->stream, l->captured);
+    return mu_ipc_exchange(l->team, plan, l->stream, l->captured);
 }
 
 static muster_status run_transfer(const launch *l, const mu_op *op) {
@@ -42,7 +42,7 @@ static muster_status run_collective(const launch *l, const mu_op *op) {
                     .overwrites_input = op->in == op->out && kind->in.shape == kind->out.shape &&
                                         !mu_kind_is_rooted(op->signature.kind),
                     .meets = op->signature.kind == MU_BARRIER};
-    for (int peer = 0; peer < l->party->count; peer++) {
+    for (int peer = 0; peer < l->team->count; peer++) {
         if (has_side(op, kind->in, rank) && has_side(op, kind->out, peer))
             plan.given[peer] = span_for(op, kind->in, op->in_starts, peer);
         if (has_side(op, kind->out, rank) && has_side(op, kind->in, peer))
@@ -60,8 +60,8 @@ static mu_span slice_of(size_t bytes, int ranks, int rank) {
 /* Each rank reduces one slice into its output, where the others then fetch it. */
 static muster_status run_sliced_all_reduce(const launch *l, const mu_op *op) {
     size_t bytes = mu_op_in_bytes(op);
-    int ranks = l->party->count;
-    mu_span own = slice_of(bytes, ranks, l->party->self);
+    int ranks = l->team->count;
+    mu_span own = slice_of(bytes, ranks, l->team->self);
     mu_plan reducing = {.in = op->in,
                         .out = op->out,
                         .in_bytes = bytes,
@@ -92,15 +92,15 @@ static muster_status run_entries(const launch *l, mu_op *op) {
 
 /* A lane's operations share its words and its staging, so whatever their streams they run one after
  * another. The end is marked after an error too, as the teardown waits for it. */
-static muster_status run_in_turn(const launch *l, const mu_task *task) {
-    const mu_cuda *cuda = l->party->ipc->cuda;
-    mu_event **last = &l->party->last[l->captured];
+static muster_status run_after_last(const launch *l, const mu_task *task) {
+    const mu_cuda *cuda = l->team->ipc->cuda;
+    mu_event **last = &l->team->last[l->captured];
     if (!*last)
         MU_TRY(MU_CUDA(cuda, cuEventCreate, last, MU_CUDA_EVENT_DISABLE_TIMING));
-    else if (!l->captured || l->party->capture_id == task->use.graph->capture_id)
+    else if (!l->captured || l->team->capture_id == task->use.graph->capture_id)
         MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, l->stream, *last, 0));
     if (l->captured)
-        l->party->capture_id = task->use.graph->capture_id;
+        l->team->capture_id = task->use.graph->capture_id;
     muster_status status = run_entries(l, task->op);
     int recorded = cuda->cuEventRecord(*last, l->stream);
     MU_TRY(status);
@@ -108,26 +108,26 @@ static muster_status run_in_turn(const launch *l, const mu_task *task) {
 }
 
 muster_status mu_ipc_launch(mu_task *task, mu_stream *stream) {
-    launch l = {mu_party_of(task->lane), stream, task->use.graph != NULL};
-    const mu_cuda *cuda = l.party->ipc->cuda;
-    uint64_t rounds_before = l.party->rounds;
+    launch l = {mu_team_of(task->lane), stream, task->use.graph != NULL};
+    const mu_cuda *cuda = l.team->ipc->cuda;
+    uint64_t rounds_before = l.team->rounds;
     MU_TRY(mu_ipc_await_check(task, MU_NEVER));
     int mode = mu_cuda_relax(cuda);
-    muster_status status = run_in_turn(&l, task);
+    muster_status status = run_after_last(&l, task);
     mu_cuda_restore_mode(cuda, mode);
-    if (l.party->rounds > rounds_before && task->lane->kind != MU_LANE_RECV)
-        task->use.last_round = l.party->rounds;
+    if (l.team->rounds > rounds_before && task->lane->kind != MU_LANE_RECV)
+        task->use.ipc.last_round = l.team->rounds;
     return status;
 }
 
 /* The stream goes on once its data is in staging. The program must not: it may free that by closing
  * the group, or by exiting. */
 bool mu_ipc_is_taken(const mu_task *task) {
-    if (!task->use.last_round)
+    if (!task->use.ipc.last_round)
         return true;
-    const mu_party *party = mu_party_of(task->lane);
-    MU_EACH_MEMBER(member, mu_party_others(party)) {
-        if (!mu_signal_is_reached(party, member, MU_DRAINED, task->use.last_round))
+    const mu_team *team = mu_team_of(task->lane);
+    MU_EACH_MEMBER(member, mu_team_others(team)) {
+        if (!mu_signal_is_reached(team, member, MU_DRAINED, task->use.ipc.last_round))
             return false;
     }
     return true;

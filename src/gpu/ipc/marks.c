@@ -37,14 +37,14 @@ static bool has_words(mu_ipc *ipc, mu_task *task) {
 muster_status mu_ipc_mark(mu_task *task, mu_mark mark, mu_stream *stream) {
     mu_ipc *ipc = task->lane->gpu->ipc;
     muster_status status = MUSTER_OK;
-    if (!ipc || task->use.graph || task->use.direct)
+    if (task->use.graph || task->use.direct)
         return MUSTER_OK;
     ipc->mark_users++;
     if (!ipc->gpu->stopping && has_words(ipc, task)) {
         uint32_t value = task->marks[mark] + 1;
         status = MU_CUDA(ipc->cuda, cuStreamWriteValue32_v2, stream, (void *)&task->marks[mark],
                          value, 0);
-        task->use.marked[mark] = status == MUSTER_OK ? value : 0;
+        task->use.ipc.marked[mark] = status == MUSTER_OK ? value : 0;
     }
     ipc->mark_users--;
     return status;
@@ -53,7 +53,7 @@ muster_status mu_ipc_mark(mu_task *task, mu_mark mark, mu_stream *stream) {
 muster_status mu_ipc_await_mark(const mu_task *task, mu_mark mark, mu_stream *stream) {
     mu_ipc *ipc = task->lane->gpu->ipc;
     muster_status status = MUSTER_OK;
-    uint32_t value = task->use.marked[mark];
+    uint32_t value = task->use.ipc.marked[mark];
     if (!value)
         return MUSTER_OK;
     ipc->mark_users++;

@@ -1,6 +1,6 @@
 /* What the files of the shared-GPU transport share, and what its ranks do.
  *
- * The party on a lane is all ranks, or a sender and a receiver. Each member has a seat in shared
+ * The team on a lane is all ranks, or a sender and a receiver. Each member has a area in shared
  * memory. An operation is one or two exchanges. In an exchange every member offers its input, as it
  * is or through staging, and then takes what it needs from the others' offers, in one round or
  * several. No rank writes to another's device memory. */
@@ -54,17 +54,17 @@ typedef struct mu_offer {
     mu_ipc_place place;
     bool captured;
     bool staged;
-    size_t half_bytes; /* rounds take turns with the two halves of staging */
+    size_t half_bytes; /* rounds alternate between the two halves of staging */
     size_t stride;     /* from one member's part of a half to the next; 0 if all read the same */
     size_t longest;    /* of the spans */
     mu_span given[MU_IPC_MOST_RANKS];
 } mu_offer;
 
-typedef struct mu_seat {
+typedef struct mu_member_area {
     _Alignas(MU_APART) _Atomic uint64_t promised[MU_MILESTONES]; /* the write is on a stream */
     _Atomic uint64_t offered;                                    /* exchanges so far */
     mu_offer offers[2];
-} mu_seat;
+} mu_member_area;
 
 /* The driver's ids of the allocations that a rank has exported and not yet freed; 0: none. */
 typedef struct mu_exports {
@@ -79,19 +79,20 @@ typedef struct mu_staging {
 } mu_staging;
 
 /* This rank's end of a lane. It belongs to whoever is inside the lane. */
-typedef struct mu_party {
+typedef struct mu_team {
     mu_ipc *ipc;
     int count;
     int self;
     int ranks[MU_IPC_MOST_RANKS];
-    size_t first_seat;
+    size_t first_area;
     uint64_t exchanges;
     uint64_t rounds;
     /* Graphs replay at times of their own, so they have their own: [captured][large]. */
     mu_staging staging[2][2];
     mu_event *last[2]; /* the end of the last operation: [captured] */
     uint64_t capture_id;
-} mu_party;
+    _Atomic uint64_t matches; /* of transfers; any thread with the lock adds to it */
+} mu_team;
 
 typedef struct mu_buffers mu_buffers;
 
@@ -105,7 +106,7 @@ struct mu_ipc {
     mu_words *words;
     mu_words *device_words; /* the same, as streams address them */
     bool registered;
-    mu_seat *seats;
+    mu_member_area *areas;
     mu_exports *exports;
 
     _Atomic uint32_t *marks; /* pinned */
@@ -116,25 +117,25 @@ struct mu_ipc {
     mu_module *module; /* these two belong to whoever is inside the collective lane */
     mu_function *kernel;
 
-    mu_job keeper; /* these three belong to keeper.c */
+    mu_job cleanup; /* these three belong to cleanup.c */
     mu_list in_sweeper;
     _Atomic bool ending;
 
-    int party_count;
-    mu_party parties[]; /* for collectives, then a send's and a receive's for each peer */
+    int team_count;
+    mu_team teams[]; /* for collectives, then a send's and a receive's for each peer */
 };
 
-static inline mu_party *mu_party_of(const mu_lane *lane) {
+static inline mu_team *mu_team_of(const mu_lane *lane) {
     size_t index = 1 + 2 * (size_t)lane->peer + (lane->kind == MU_LANE_RECV);
-    return &lane->gpu->ipc->parties[lane->kind == MU_LANE_COLLECTIVE ? 0 : index];
+    return &lane->gpu->ipc->teams[lane->kind == MU_LANE_COLLECTIVE ? 0 : index];
 }
 
-static inline mu_seat *mu_party_seat(const mu_party *party, int64_t member) {
-    return &party->ipc->seats[party->first_seat + member];
+static inline mu_member_area *mu_team_area(const mu_team *team, int64_t member) {
+    return &team->ipc->areas[team->first_area + member];
 }
 
-static inline mu_members mu_party_others(const mu_party *party) {
-    return (mu_members)((UINT64_C(1) << party->count) - 1) & ~(1U << party->self);
+static inline mu_members mu_team_others(const mu_team *team) {
+    return (mu_members)((UINT64_C(1) << team->count) - 1) & ~(1U << team->self);
 }
 
 /* One exchange, as this rank sees it. */
@@ -153,31 +154,40 @@ typedef struct mu_plan {
 
 /* ---- exchange.c ---- */
 
-muster_status mu_ipc_exchange(mu_party *party, const mu_plan *plan, mu_stream *stream,
-                              bool captured);
+muster_status mu_ipc_exchange(mu_team *team, const mu_plan *plan, mu_stream *stream, bool captured);
 
-/* ---- turns.c ---- */
+/* ---- launch.c: as in mu_transport ---- */
 
-/* With the lock: undoes what was planned for NCCL while the transport was unknown. */
-void mu_ipc_adopt_tasks(mu_gpu *gpu);
+muster_status mu_ipc_launch(mu_task *task, mu_stream *stream);
+bool mu_ipc_is_taken(const mu_task *task);
+
+/* ---- matching.c: transfers run in the order in which they find their other halves ---- */
+
+/* These four as in mu_transport. */
+void mu_ipc_await_peers(mu_task *task, int64_t deadline);
+bool mu_ipc_has_awaited_peers(const mu_task *task);
+bool mu_ipc_is_matched(const mu_task *task);
+bool mu_ipc_await_match(mu_lane *lane, int64_t deadline);
+/* Without the lock: waits for the peers' calls, as mu_gpu_await_host does. */
+muster_status mu_ipc_await_check(mu_task *task, int64_t deadline);
 /* The host backend's hook. */
 void mu_ipc_on_match(void *gpu, mu_op *transfer);
-/* After a change to this rank's seat. */
-void mu_party_ring(const mu_party *party);
+/* After a change to this rank's area. */
+void mu_team_ring(const mu_team *team);
 
 /* ---- signals.c ---- */
 
-/* Has the stream say that it has reached the milestone in the party's current round. */
-muster_status mu_signal(mu_party *party, mu_stream *stream, mu_milestone milestone);
+/* Has the stream say that it has reached the milestone in the team's current round. */
+muster_status mu_signal(mu_team *team, mu_stream *stream, mu_milestone milestone);
 /* Has the stream wait until the members have reached the milestone in `round`. */
-muster_status mu_signal_await(mu_party *party, mu_stream *stream, mu_members members,
+muster_status mu_signal_await(mu_team *team, mu_stream *stream, mu_members members,
                               mu_milestone milestone, uint64_t round);
-bool mu_signal_is_reached(const mu_party *party, int64_t member, mu_milestone milestone,
+bool mu_signal_is_reached(const mu_team *team, int64_t member, mu_milestone milestone,
                           uint64_t round);
 /* The same for a graph. */
-muster_status mu_flags_raise(mu_party *party, mu_stream *stream, mu_members members,
+muster_status mu_flags_raise(mu_team *team, mu_stream *stream, mu_members members,
                              mu_milestone milestone);
-muster_status mu_flags_await(mu_party *party, mu_stream *stream, mu_members members,
+muster_status mu_flags_await(mu_team *team, mu_stream *stream, mu_members members,
                              mu_milestone milestone);
 /* After a failure: ends every wait of this rank's streams, without a call to CUDA. Streams that go
  * on undo that, so it is to be repeated. Returns whether anything had been undone. */
@@ -185,7 +195,8 @@ bool mu_signals_force(mu_ipc *ipc);
 
 /* ---- buffers.c: from any thread, in the context ---- */
 
-mu_buffers *mu_buffers_create(mu_ipc *ipc);
+/* `on_shared` is called after each new export or mapping. */
+mu_buffers *mu_buffers_create(mu_ipc *ipc, void (*on_shared)(void));
 /* False if the memory cannot be shared as it is. The library's own staging may use slots that are
  * kept from the caller's buffers. */
 bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool is_staging,
@@ -202,19 +213,24 @@ void mu_buffers_unmap_withdrawn(mu_buffers *buffers);
 /* Withdraws and unmaps all. */
 void mu_buffers_clear(mu_buffers *buffers);
 
-/* ---- keeper.c ---- */
+/* ---- cleanup.c ---- */
 
 /* These two without the lock. After the second, nothing in the background uses the buffers. */
-muster_status mu_keeper_start(mu_ipc *ipc);
-void mu_keeper_stop(mu_ipc *ipc);
+muster_status mu_cleanup_start(mu_ipc *ipc);
+void mu_cleanup_stop(mu_ipc *ipc);
 /* After a new export or mapping. */
 void mu_sweeper_wake(void);
+/* After a failure: ends the waits of this rank's streams. */
+void mu_ipc_release(mu_gpu *gpu);
 
 /* ---- marks.c ---- */
 
 muster_status mu_marks_allocate(mu_ipc *ipc);
 /* Once the group is stopping, or before it has the transport. */
 void mu_marks_free(mu_ipc *ipc);
+/* mu_transport's before_record and before_wait. */
+muster_status mu_ipc_mark(mu_task *task, mu_mark mark, mu_stream *stream);
+muster_status mu_ipc_await_mark(const mu_task *task, mu_mark mark, mu_stream *stream);
 
 /* ---- reduce.c ---- */
 

@@ -1,14 +1,10 @@
 /* Among muster's ranks, each direction of a pair has a lane. Its communicator comes from an id that
  * its sender makes; the collective lane's comes from the group's ids or from its parent's. */
-#include "gpu/backend.h"
+#include "gpu/nccl/layouts.h"
 
-static mu_lane_kind lane_kind(const mu_op *unit) {
-    if (!mu_kind_is_transfer(unit->signature.kind))
-        return MU_LANE_COLLECTIVE;
-    if (unit->peer == unit->ledger->rank)
-        return MU_LANE_SELF;
-    return unit->signature.kind == MU_SEND ? MU_LANE_SEND : MU_LANE_RECV;
-}
+#include "gpu/lane.h"
+#include "gpu/nccl/state.h"
+#include "gpu/worker.h"
 
 /* An id goes from the sender to the receiver; one byte, the other way, asks for it. Either makes
  * the lane at once, so connecting never waits for the peer's program. */
@@ -22,9 +18,9 @@ static void on_message(void *arg, int peer, const void *data, size_t length) {
     if (status != MUSTER_OK || !is_id)
         return;
     mu_ledger_lock(gpu->ledger);
-    if (!lane->has_id)
-        memcpy(&lane->id, data, length);
-    lane->has_id = true;
+    if (!lane->connection->has_id)
+        memcpy(&lane->connection->id, data, length);
+    lane->connection->has_id = true;
     mu_lane_wake(lane);
     mu_ledger_unlock(gpu->ledger);
 }
@@ -32,23 +28,30 @@ static void on_message(void *arg, int peer, const void *data, size_t length) {
 static muster_status await_pair_id(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     mu_ledger_lock(gpu->ledger);
-    if (!lane->has_id)
+    if (!lane->connection->has_id)
         mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, "?", 1);
-    while (!lane->has_id && !gpu->stopping)
+    while (!lane->connection->has_id && !gpu->stopping)
         mu_lane_sleep(lane, MU_NEVER);
     mu_ledger_unlock(gpu->ledger);
     return gpu->stopping ? MUSTER_ERR_ABORTED : MUSTER_OK;
 }
 
+static muster_status issue_empty_transfer(const void *arg, mu_nccl_comm *comm) {
+    const mu_lane *lane = arg;
+    const mu_nccl *nccl = mu_nccl_of(lane->gpu);
+    if (lane->kind == MU_LANE_SEND)
+        return MU_NCCL(nccl, ncclSend, NULL, 0, MU_NCCL_U8, MU_RECEIVER, comm, lane->stream);
+    return MU_NCCL(nccl, ncclRecv, NULL, 0, MU_NCCL_U8, MU_SENDER, comm, lane->stream);
+}
+
 /* A transfer that was queued behind the handshake could hold up another lane's; see order.h. */
 static muster_status shake_hands(mu_lane *lane) {
     const mu_cuda *cuda = &lane->gpu->cuda;
-    mu_launch launch = mu_lane_launch(lane, lane->stream);
-    MU_TRY(mu_calls_handshake(&launch));
+    MU_TRY(mu_comm_submit(&lane->connection->comm, issue_empty_transfer, lane));
     int result = cuda->cuStreamQuery(lane->stream);
     while (result == MU_CUDA_NOT_READY && !lane->gpu->stopping) {
         mu_sleep_until(mu_now() + MU_MS);
-        MU_TRY(mu_comm_check(&lane->comm));
+        MU_TRY(mu_comm_check(&lane->connection->comm));
         result = cuda->cuStreamQuery(lane->stream);
     }
     return mu_cuda_check(cuda, "cuStreamQuery", result);
@@ -57,24 +60,25 @@ static muster_status shake_hands(mu_lane *lane) {
 static muster_status connect_pair(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     int role = lane->kind == MU_LANE_SEND ? MU_SENDER : MU_RECEIVER;
-    lane->other_end = role == MU_SENDER ? MU_RECEIVER : MU_SENDER;
+    lane->connection->other_end = role == MU_SENDER ? MU_RECEIVER : MU_SENDER;
     if (role == MU_SENDER) {
-        MU_TRY(MU_NCCL(&gpu->nccl, ncclGetUniqueId, &lane->id));
-        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, &lane->id, sizeof lane->id);
+        MU_TRY(MU_NCCL(mu_nccl_of(gpu), ncclGetUniqueId, &lane->connection->id));
+        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, &lane->connection->id,
+                       sizeof lane->connection->id);
     } else {
         MU_TRY(await_pair_id(lane));
     }
-    return mu_comm_init(&lane->comm, 2, role, &lane->id, 1);
+    return mu_comm_init(&lane->connection->comm, 2, role, &lane->connection->id, 1);
 }
 
 static muster_status connect_all(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
-    if (gpu->ids)
-        MU_TRY(mu_comm_init(&lane->comm, gpu->ledger->size, gpu->ledger->rank, gpu->ids,
-                            gpu->id_count));
+    if (gpu->nccl->ids)
+        MU_TRY(mu_comm_init(&lane->connection->comm, gpu->ledger->size, gpu->ledger->rank,
+                            gpu->nccl->ids, gpu->nccl->id_count));
     else
-        MU_TRY(mu_comm_adopt(&lane->comm, mu_split_take(gpu)));
-    lane->averaging = mu_nccl_choose_averaging(&gpu->nccl);
+        MU_TRY(mu_comm_adopt(&lane->connection->comm, mu_split_take(gpu)));
+    lane->connection->averaging = mu_nccl_choose_averaging(mu_nccl_of(gpu));
     return MUSTER_OK;
 }
 
@@ -82,9 +86,10 @@ static muster_status connect_lane(mu_lane *lane) {
     return lane->kind == MU_LANE_COLLECTIVE ? connect_all(lane) : connect_pair(lane);
 }
 
-const mu_layout mu_own_layout = {.lane_kind = lane_kind,
-                                 .connect = connect_lane,
-                                 .shake_hands = shake_hands,
-                                 .on_message = on_message,
-                                 .splits_batches = true,
-                                 .connects_at_once = true};
+const mu_layout mu_pair_layout = {.send_lane = MU_LANE_SEND,
+                                  .recv_lane = MU_LANE_RECV,
+                                  .connect = connect_lane,
+                                  .shake_hands = shake_hands,
+                                  .on_message = on_message,
+                                  .splits_batches = true,
+                                  .connects_at_once = true};

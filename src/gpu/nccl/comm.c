@@ -1,6 +1,7 @@
-#include "gpu/comm.h"
+#include "gpu/nccl/comm.h"
 
 #include "base/clock.h"
+#include "gpu/transport.h"
 
 #include <sched.h>
 
@@ -21,8 +22,8 @@ static muster_status check_outcome(const mu_nccl *nccl, const char *call, int re
 }
 
 /* Waits until the last call on `handle` has taken effect. `give_up` may be NULL. */
-static muster_status settle(const mu_nccl *nccl, mu_nccl_comm *handle, const char *call,
-                            const _Atomic bool *give_up, int64_t deadline) {
+static muster_status poll_until_ready(const mu_nccl *nccl, mu_nccl_comm *handle, const char *call,
+                                      const _Atomic bool *give_up, int64_t deadline) {
     int state = MU_NCCL_SUCCESS;
     for (int64_t started = 0;;) {
         MU_TRY(MU_NCCL(nccl, ncclCommGetAsyncError, handle, &state));
@@ -47,7 +48,7 @@ static muster_status join_job(const mu_nccl *nccl, mu_nccl_comm *handle) {
 
 static muster_status await_job(mu_comm *comm, mu_nccl_comm *handle, const char *call,
                                int64_t deadline) {
-    MU_TRY(settle(comm->nccl, handle, call, comm->give_up, deadline));
+    MU_TRY(poll_until_ready(comm->nccl, handle, call, comm->give_up, deadline));
     return join_job(comm->nccl, handle);
 }
 
@@ -135,7 +136,7 @@ void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
 
 static muster_status finalize(const mu_nccl *nccl, mu_nccl_comm *handle, int64_t deadline) {
     MU_TRY(MU_NCCL(nccl, ncclCommFinalize, handle));
-    MU_TRY(settle(nccl, handle, "ncclCommFinalize", NULL, deadline));
+    MU_TRY(poll_until_ready(nccl, handle, "ncclCommFinalize", NULL, deadline));
     return join_job(nccl, handle);
 }
 

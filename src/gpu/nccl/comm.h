@@ -1,14 +1,11 @@
 /* One communicator from birth to death. Only this file polls NCCL, and only mu_comm_submit opens a
  * group around operations. One thread at a time may be inside, mu_comm_interrupt apart. */
-#ifndef MU_GPU_COMM_H
-#define MU_GPU_COMM_H
+#ifndef MU_GPU_NCCL_COMM_H
+#define MU_GPU_NCCL_COMM_H
 
 #include "gpu/nccl.h"
 
 #include <stdatomic.h>
-
-/* The status of an error of NCCL's that a peer may have caused, by dying or by another call. */
-#define MU_SYMPTOM MUSTER_ERR_PEER_LOST
 
 typedef struct mu_comm {
     const mu_nccl *nccl;

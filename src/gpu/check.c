@@ -1,4 +1,4 @@
-/* Keeps the ranks of one machine from launching NCCL kernels for calls that differ.
+/* Keeps the ranks of one machine from launching kernels for calls that differ.
  *
  * Such kernels can finish, with garbage, before the host backend has compared the calls. Waiting
  * for that comparison would hold up every call. Instead, the first rank to launch a call leaves a
@@ -7,7 +7,7 @@
  *
  * There is a ring of hashes for the collectives, and two for each sender and receiver: one for
  * their transfers, and one for their block of an all_to_all_v. */
-#include "gpu/backend.h"
+#include "gpu/check.h"
 
 #include "base/hash.h"
 #include "host/shm/segment.h"
@@ -23,7 +23,7 @@ static size_t claims_bytes(const mu_segment *segment) {
     return rings * RING_SLOTS * sizeof(uint64_t);
 }
 
-muster_status mu_precheck_form(mu_gpu *gpu) {
+muster_status mu_check_form(mu_gpu *gpu) {
     void *claims = NULL;
     if (gpu->segment->count == 1)
         return MUSTER_OK;
@@ -33,7 +33,7 @@ muster_status mu_precheck_form(mu_gpu *gpu) {
     return MUSTER_OK;
 }
 
-void mu_precheck_free(mu_gpu *gpu) {
+void mu_check_free(mu_gpu *gpu) {
     if (gpu->claims)
         munmap((void *)gpu->claims, claims_bytes(gpu->segment));
 }
@@ -108,7 +108,7 @@ static bool allows(answer found, const mu_task *task) {
     return found == SAME || (found == REUSED && mu_task_is_checked(task));
 }
 
-bool mu_precheck_passes(const mu_task *task) {
+bool mu_check_allows(const mu_task *task) {
     const mu_lane *lane = task->lane;
     if (lane->kind == MU_LANE_SELF)
         return mu_task_is_checked(task);
@@ -123,7 +123,7 @@ bool mu_precheck_passes(const mu_task *task) {
     return true;
 }
 
-void mu_precheck_count(mu_task *task) {
+void mu_check_count(mu_task *task) {
     task->lane->launched++;
     task->lane->launched_pairwise += is_pairwise(task->op);
 }

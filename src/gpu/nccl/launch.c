@@ -1,6 +1,11 @@
-#include "gpu/calls.h"
+/* From a task to NCCL's calls. */
+#include "gpu/nccl/state.h"
 
 #include "base/hash.h"
+
+#define FP8_COMPUTE_MAJOR 9
+
+/* ---- What NCCL can do ---- */
 
 enum { NONE = -1 };
 
@@ -28,19 +33,26 @@ static int nccl_op(const mu_signature *signature) {
                                            : nccl_ops[signature->op].for_numbers;
 }
 
-muster_status mu_calls_check(const mu_signature *signature) {
-    if (!mu_kinds[signature->kind].reduces ||
-        (nccl_types[signature->dtype] != NONE && nccl_op(signature) != NONE))
+static muster_status check_fp8(mu_gpu *gpu) {
+    MU_TRY(mu_gpu_need_nccl(gpu));
+    if (mu_nccl_of(gpu)->quirks.fp8 && gpu->cuda.compute_major >= FP8_COMPUTE_MAJOR)
         return MUSTER_OK;
     return mu_error(MUSTER_ERR_UNSUPPORTED,
-                    "NCCL has no %s of %s; reduce in host memory (MUSTER_HOST_BUFFERS) instead",
-                    muster_op_name(signature->op), mu_dtypes[signature->dtype].name);
+                    "reducing fp8 takes NCCL 2.24 and a GPU of compute capability 9.0");
 }
 
-bool mu_calls_need_fp8(const mu_signature *signature) {
-    return mu_kinds[signature->kind].reduces &&
-           (signature->dtype == MUSTER_F8E4M3 || signature->dtype == MUSTER_F8E5M2);
+muster_status mu_nccl_check_call(mu_gpu *gpu, const mu_signature *signature) {
+    if (!mu_kinds[signature->kind].reduces)
+        return MUSTER_OK;
+    if (nccl_types[signature->dtype] == NONE || nccl_op(signature) == NONE)
+        return mu_error(MUSTER_ERR_UNSUPPORTED,
+                        "NCCL has no %s of %s; reduce in host memory (MUSTER_HOST_BUFFERS) instead",
+                        muster_op_name(signature->op), mu_dtypes[signature->dtype].name);
+    bool is_fp8 = signature->dtype == MUSTER_F8E4M3 || signature->dtype == MUSTER_F8E5M2;
+    return is_fp8 && gpu->ledger->size > 1 ? check_fp8(gpu) : MUSTER_OK;
 }
+
+/* ---- Routes: hashes, never 0, that are equal for launches that use the same connections ---- */
 
 /* NCCL picks an algorithm by size, and connects it on first use. Transfers need a connection to
  * each peer with a block, whatever its size. */
@@ -58,17 +70,32 @@ static uint64_t add_route(uint64_t hash, const mu_op *op) {
     return mu_hash_bytes(hash, &signature, sizeof signature);
 }
 
-uint64_t mu_calls_route(mu_op *op) {
+void mu_nccl_find_route(mu_task *task) {
     uint64_t hash = 0;
-    MU_EACH_ENTRY(entry, op)
+    if (!task->lane->connection->has_routes)
+        return;
+    MU_EACH_ENTRY(entry, task->op)
         hash = add_route(hash, entry);
-    return hash | 1;
+    task->use.nccl.route = hash | 1;
 }
+
+static uint64_t *slot_of_route(const mu_task *task) {
+    return &task->lane->connection->routes[task->use.nccl.route / 2 % MU_ROUTE_COUNT];
+}
+
+bool mu_nccl_launches_at_once(const mu_task *task) {
+    const mu_lane *lane = task->lane;
+    if (lane->connection->has_routes && *slot_of_route(task) != task->use.nccl.route)
+        return false;
+    return !mu_lane_has_peers(lane) || !mu_nccl_needs_own_thread(mu_nccl_of(lane->gpu));
+}
+
+/* ---- One operation ---- */
 
 /* One operation's arguments in NCCL's terms. Data that is only moved goes as bytes, so every dtype
  * works. Empty blocks are left out, as both of their ends know them to be. */
 typedef struct call {
-    const mu_launch *launch;
+    const mu_lane *lane;
     const mu_nccl *nccl;
     mu_nccl_comm *comm;
     mu_stream *stream;
@@ -146,7 +173,7 @@ static muster_status issue_for_each_rank(const call *c) {
 static muster_status reduce_scatter(const call *c) {
     const mu_signature *signature = &c->op->signature;
     mu_averaging averaging =
-        signature->op == MUSTER_AVG ? c->launch->averaging : MU_AVERAGE_PLAINLY;
+        signature->op == MUSTER_AVG ? c->lane->connection->averaging : MU_AVERAGE_PLAINLY;
     if (averaging == MU_AVERAGE_BY_REDUCES)
         return issue_for_each_rank(c);
     if (averaging == MU_AVERAGE_WITHOUT_PAT)
@@ -158,8 +185,9 @@ static muster_status reduce_scatter(const call *c) {
 }
 
 static muster_status issue_one(const call *c) {
-    void *barrier_word = c->launch->barrier_word;
-    int peer = c->launch->other_end == MU_NO_PAIR ? c->op->peer : c->launch->other_end;
+    void *barrier_word = c->lane->scratch;
+    int other_end = c->lane->connection->other_end;
+    int peer = other_end == MU_NO_PAIR ? c->op->peer : other_end;
     const mu_signature *signature = &c->op->signature;
     mu_block whole = {0, signature->count};
     if (signature->kind == MU_BARRIER)
@@ -189,13 +217,95 @@ static muster_status issue_one(const call *c) {
     }
 }
 
-muster_status mu_calls_issue(const mu_launch *launch, mu_nccl_comm *comm, const mu_op *op,
-                             const char *in) {
-    return issue_one(&(call){.launch = launch,
-                             .nccl = launch->comm->nccl,
-                             .comm = comm,
-                             .stream = launch->stream,
-                             .op = op,
-                             .in = in,
-                             .element = mu_op_element_size(op)});
+/* ---- One launch: NCCL's groups, with the copies that they need ---- */
+
+/* NCCL's transfers would overwrite blocks that have yet to leave, so an all-to-all in place sends
+ * from a copy. Returns its size. */
+static size_t staged_bytes(const mu_op *op) {
+    return op->signature.kind == MU_ALL_TO_ALL && op->in == op->out ? mu_op_in_bytes(op) : 0;
+}
+
+typedef struct submission {
+    mu_lane *lane;
+    mu_stream *stream;
+    mu_op *op;
+    char *staging;
+    const mu_op *alone; /* the one entry to issue; NULL: all that need not go alone */
+} submission;
+
+static mu_op *next_in_launch(const mu_op *op, const mu_op *entry) {
+    return op->first_child ? entry->next_sibling : entry->device.follower;
+}
+
+/* Before 2.28, a kernel can touch an illegal address if its group has both transfers and
+ * collectives, or several transfers to oneself among others (NCCL issue 1021). */
+static bool goes_alone(const submission *s, const mu_op *entry) {
+    return mu_nccl_of(s->lane->gpu)->quirks.fragile_groups && entry != s->op &&
+           mu_is_made_of_transfers(entry->signature.kind);
+}
+
+static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
+    const submission *s = arg;
+    size_t staged = 0;
+    for (mu_op *entry = mu_first_entry(s->op); entry; entry = next_in_launch(s->op, entry)) {
+        size_t bytes = staged_bytes(entry);
+        call c = {.lane = s->lane,
+                  .nccl = mu_nccl_of(s->lane->gpu),
+                  .comm = comm,
+                  .stream = s->stream,
+                  .op = entry,
+                  .in = bytes ? s->staging + staged : entry->in,
+                  .element = mu_op_element_size(entry)};
+        if (s->alone ? entry == s->alone : !goes_alone(s, entry))
+            MU_TRY(issue_one(&c));
+        staged += bytes;
+    }
+    return MUSTER_OK;
+}
+
+/* Collectives go first, as they do within one of NCCL's kernels. */
+static muster_status submit(submission *s) {
+    MU_TRY(mu_comm_submit(&s->lane->connection->comm, issue_all, s));
+    MU_EACH_ENTRY(entry, s->op) {
+        s->alone = entry;
+        if (goes_alone(s, entry))
+            MU_TRY(mu_comm_submit(&s->lane->connection->comm, issue_all, s));
+    }
+    return MUSTER_OK;
+}
+
+static muster_status stage_and_submit(submission *s) {
+    char *to = s->staging;
+    MU_EACH_ENTRY(entry, s->op) {
+        MU_TRY(mu_cuda_copy(&s->lane->gpu->cuda, to, entry->in, staged_bytes(entry), s->stream));
+        to += staged_bytes(entry);
+    }
+    return submit(s);
+}
+
+static muster_status launch(mu_task *task, mu_stream *stream) {
+    const mu_cuda *cuda = &task->lane->gpu->cuda;
+    submission s = {.lane = task->lane, .stream = stream, .op = task->op};
+    size_t bytes = 0;
+    MU_EACH_ENTRY(entry, task->op)
+        bytes += staged_bytes(entry);
+    if (bytes == 0)
+        return submit(&s);
+    MU_TRY(MU_CUDA(cuda, cuMemAllocAsync, (void **)&s.staging, bytes, stream));
+    muster_status status = stage_and_submit(&s);
+    /* NCCL may yet put a failed launch on the stream, so its memory lasts as long as the lane. */
+    if (status != MUSTER_OK && !task->use.graph) {
+        task->lane->leftover = s.staging;
+        return status;
+    }
+    int freed = cuda->cuMemFreeAsync(s.staging, stream);
+    MU_TRY(status);
+    return mu_cuda_check(cuda, "cuMemFreeAsync", freed);
+}
+
+muster_status mu_nccl_launch(mu_task *task, mu_stream *stream) {
+    MU_TRY(launch(task, stream));
+    if (task->lane->connection->has_routes)
+        *slot_of_route(task) = task->use.nccl.route;
+    return MUSTER_OK;
 }

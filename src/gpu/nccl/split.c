@@ -1,5 +1,8 @@
 /* A child's communicator, split from its parent's in the order of the parent's collectives. */
-#include "gpu/backend.h"
+#include "gpu/nccl/state.h"
+
+#include "gpu/lane.h"
+#include "gpu/worker.h"
 
 static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
     mu_lane *lane = NULL;
@@ -9,17 +12,17 @@ static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int k
         MU_TRY(mu_lane_get(child, MU_LANE_COLLECTIVE, 0, &lane));
     MU_TRY(mu_lane_get(parent, MU_LANE_COLLECTIVE, 0, &lane));
     MU_TRY(mu_task_take(lane, NULL, &task));
-    task->use.child = child;
-    task->use.color = child ? color : MU_NCCL_NO_COLOR;
-    task->use.key = key;
-    task->use.turn.number = mu_order_next();
+    task->use.nccl.child = child;
+    task->use.nccl.color = child ? color : MU_NCCL_NO_COLOR;
+    task->use.nccl.key = key;
+    task->use.order.number = mu_order_next();
     if (child)
         mu_ledger_retain(child->ledger);
     mu_ledger_lock(parent->ledger);
     bool queued = !parent->stopping;
     if (queued) {
         if (child)
-            child->split = MU_SPLIT_PENDING;
+            child->nccl->split = MU_SPLIT_PENDING;
         parent->splits_pending++;
         mu_list_append(&lane->queue, &task->link);
         mu_task_hand_over(task);
@@ -32,9 +35,9 @@ static muster_status queue_split(mu_gpu *parent, mu_gpu *child, int color, int k
     return MUSTER_OK;
 }
 
-muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
+muster_status mu_split_queue(mu_gpu *parent, mu_gpu *child, int color, int key) {
     /* An abort of the parent would end such a child's kernels unseen, so it starts afresh. */
-    if (parent->ledger->size == 1 || parent->ipc || parent->children_share_aborts)
+    if (parent->nccl->children_share_aborts)
         return MUSTER_OK;
     muster_status status =
         queue_split(parent, child && child->ledger->size > 1 ? child : NULL, color, key);
@@ -42,38 +45,45 @@ muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
     return status == MUSTER_OK ? status : mu_ledger_fail_here(parent->ledger, status);
 }
 
-static bool bequeath(mu_gpu *child, mu_nccl_comm *comm) {
+static bool give_to_child(mu_gpu *child, mu_nccl_comm *comm) {
     /* Whoever frees the communicator needs NCCL's functions. */
     bool able = comm && mu_gpu_need_nccl(child) == MUSTER_OK;
     mu_ledger_lock(child->ledger);
     bool taken = able && !child->stopping;
-    child->inherited = taken ? comm : NULL;
-    child->split = MU_SPLIT_OVER;
+    child->nccl->inherited = taken ? comm : NULL;
+    child->nccl->split = MU_SPLIT_OVER;
     mu_ledger_wake(child->ledger);
     mu_ledger_unlock(child->ledger);
     mu_ledger_release(child->ledger);
     return taken;
 }
 
-void mu_split_deliver(mu_task *task, mu_nccl_comm *comm) {
+/* Ends a split's wait, with the child's communicator or with NULL. */
+static void deliver(mu_task *task, mu_nccl_comm *comm) {
     mu_gpu *parent = task->lane->gpu;
-    if (task->use.child && !bequeath(task->use.child, comm) && comm)
-        parent->nccl.ncclCommAbort(comm);
+    if (task->use.nccl.child && !give_to_child(task->use.nccl.child, comm) && comm)
+        mu_nccl_of(parent)->ncclCommAbort(comm);
     parent->splits_pending--;
 }
 
-muster_status mu_lane_split(mu_lane *lane, mu_task *task) {
+muster_status mu_split_run(mu_task *task) {
+    mu_lane *lane = task->lane;
     mu_nccl_comm *comm = NULL;
-    muster_status status = mu_comm_split(&lane->comm, task->use.color, task->use.key,
-                                         mu_now() + lane->gpu->ledger->timeout_ns, &comm);
-    mu_split_deliver(task, comm);
+    muster_status status =
+        mu_comm_split(&lane->connection->comm, task->use.nccl.color, task->use.nccl.key,
+                      mu_now() + lane->gpu->ledger->timeout_ns, &comm);
+    deliver(task, comm);
     return status;
+}
+
+void mu_split_cancel(mu_task *task) {
+    deliver(task, NULL);
 }
 
 mu_nccl_comm *mu_split_take(mu_gpu *child) {
     mu_ledger_lock(child->ledger);
-    mu_nccl_comm *inherited = child->inherited;
-    child->inherited = NULL;
+    mu_nccl_comm *inherited = child->nccl->inherited;
+    child->nccl->inherited = NULL;
     mu_ledger_unlock(child->ledger);
     return inherited;
 }

@@ -1,7 +1,7 @@
 /* Background work for groups on a shared GPU.
  *
  * One sweeper for the process looks for freed memory, and never waits for a stream. What can wait
- * is left to the group's keeper: unmapping, and keeping streams going after a failure. */
+ * is left to the group's cleanup job: unmapping, and keeping streams going after a failure. */
 #include "gpu/ipc/state.h"
 
 /* A peer's mapping can keep freed memory from the GPU for twice this long. */
@@ -44,7 +44,7 @@ static bool sweep(mu_ipc *ipc) {
     mu_cuda_leave(ipc->cuda, pushed);
     mu_mappings mappings = mu_buffers_check_mappings(ipc->buffers);
     if (mappings == MU_SOME_WITHDRAWN)
-        (void)mu_job_schedule(&ipc->keeper);
+        (void)mu_job_schedule(&ipc->cleanup);
     return has_exports || mappings != MU_NO_MAPPINGS;
 }
 
@@ -68,14 +68,14 @@ void mu_sweeper_wake(void) {
     (void)mu_job_schedule(&sweeper.job);
 }
 
-/* ---- A group's keeper ---- */
+/* ---- A group's cleanup job ---- */
 
 static void force_until_the_end(mu_ipc *ipc) {
     for (int64_t nap = SHORTEST_FORCING_NS; !ipc->ending; mu_sleep_until(mu_now() + nap))
         nap = mu_signals_force(ipc) ? SHORTEST_FORCING_NS : MU_MIN(2 * nap, LONGEST_FORCING_NS);
 }
 
-static void keep(void *arg) {
+static void clean_up(void *arg) {
     mu_ipc *ipc = arg;
     bool pushed = false;
     if (!ipc->ending && !has_failed(ipc) && enter(ipc, &pushed)) {
@@ -86,26 +86,27 @@ static void keep(void *arg) {
         force_until_the_end(ipc);
 }
 
-/* The keeper may be inside CUDA, waiting for the very streams that this releases. */
-void mu_ipc_release(mu_ipc *ipc) {
+/* The cleanup job may be inside CUDA, waiting for the very streams that this releases. */
+void mu_ipc_release(mu_gpu *gpu) {
+    mu_ipc *ipc = gpu->ipc;
     mu_signals_force(ipc);
-    (void)mu_job_schedule(&ipc->keeper);
+    (void)mu_job_schedule(&ipc->cleanup);
 }
 
-muster_status mu_keeper_start(mu_ipc *ipc) {
+muster_status mu_cleanup_start(mu_ipc *ipc) {
     MU_TRY(mu_pool_prepare(MU_THREAD_KEEPER));
-    ipc->keeper = mu_ledger_job(ipc->gpu->ledger, MU_THREAD_KEEPER, keep, ipc);
+    ipc->cleanup = mu_ledger_job(ipc->gpu->ledger, MU_THREAD_KEEPER, clean_up, ipc);
     mu_lock_take(&sweeper.lock);
     mu_list_append(&sweeper.groups, &ipc->in_sweeper);
     mu_lock_drop(&sweeper.lock);
     return MUSTER_OK;
 }
 
-void mu_keeper_stop(mu_ipc *ipc) {
+void mu_cleanup_stop(mu_ipc *ipc) {
     ipc->ending = true;
     mu_lock_take(&sweeper.lock);
     mu_list_remove(&ipc->in_sweeper);
     mu_lock_drop(&sweeper.lock);
     mu_bell_ring(&sweeper.bell);
-    mu_job_wait(&ipc->keeper, MU_NEVER);
+    mu_job_wait(&ipc->cleanup, MU_NEVER);
 }

@@ -1,0 +1,27 @@
+/* The call check: no result reaches a program unless the ranks' calls match.
+ *
+ * The host backend compares the calls, and an operation is done only once it has. But kernels can
+ * finish sooner. So on one machine a call that differs is not launched (check.c), and across
+ * machines a guarded stream waits for the comparison (hold.c). Neither knows the transport. */
+#ifndef MU_GPU_CHECK_H
+#define MU_GPU_CHECK_H
+
+#include "gpu/backend.h"
+
+/* Whether the ranks' calls are known to match. The host checks the entries of a list in order. */
+static inline bool mu_task_is_checked(const mu_task *task) {
+    const mu_op *last = NULL;
+    MU_EACH_ENTRY(entry, task->op)
+        last = entry;
+    return last->host.finished;
+}
+
+/* On the forming thread, for a transport that launches before the calls are compared. */
+muster_status mu_check_form(mu_gpu *gpu);
+void mu_check_free(mu_gpu *gpu);
+/* With the lock, for the next task of its lane: whether it may be launched, with its followers. */
+bool mu_check_allows(const mu_task *task);
+/* With the lock, once it has been. */
+void mu_check_count(mu_task *task);
+
+#endif

@@ -1,0 +1,74 @@
+/* Waiting for the peers' processes: for their calls, which the host backend matches with ours, and
+ * for what they put in their areas. */
+#include "gpu/ipc/state.h"
+
+#include "gpu/check.h"
+#include "gpu/lane.h"
+
+void mu_team_ring(const mu_team *team) {
+    const mu_segment *segment = team->ipc->gpu->segment;
+    MU_EACH_MEMBER(member, mu_team_others(team))
+        mu_bell_ring(&mu_segment_head(segment, team->ranks[member])->bell);
+}
+
+/* Both ends see their matches in the same order, and so keep their queues alike. */
+void mu_ipc_on_match(void *gpu, mu_op *transfer) {
+    if (((mu_gpu *)gpu)->stopping)
+        return;
+    mu_task *task = transfer->device.task;
+    mu_lane *lane = task->lane;
+    mu_list *before = task->link.previous;
+    while (before != &lane->queue && !mu_task_at(before)->use.ipc.matched)
+        before = before->previous;
+    mu_list_remove(&task->link);
+    mu_list_append(before->next, &task->link);
+    task->use.ipc.matched = true;
+    mu_team_of(lane)->matches++;
+    if (task->use.handed_over)
+        mu_lane_wake(lane);
+    mu_ledger_wake(transfer->ledger);
+}
+
+bool mu_ipc_is_matched(const mu_task *task) {
+    return task->lane->kind == MU_LANE_COLLECTIVE || task->use.ipc.matched;
+}
+
+static bool is_checked(const void *task) {
+    return mu_task_is_checked(task);
+}
+
+muster_status mu_ipc_await_check(mu_task *task, int64_t deadline) {
+    return mu_gpu_await_host(task->lane->gpu, is_checked, task, deadline);
+}
+
+void mu_ipc_await_peers(mu_task *task, int64_t deadline) {
+    task->use.ipc.awaited_peers = mu_ipc_await_check(task, deadline) == MUSTER_OK;
+}
+
+bool mu_ipc_has_awaited_peers(const mu_task *task) {
+    return task->use.ipc.awaited_peers;
+}
+
+typedef struct last_look {
+    const mu_lane *lane;
+    uint64_t matches;
+} last_look;
+
+static bool has_new_match(const void *arg) {
+    const last_look *seen = arg;
+    return mu_team_of(seen->lane)->matches != seen->matches;
+}
+
+/* The group's background thread would find the match too, but it looks only now and then. */
+bool mu_ipc_await_match(mu_lane *lane, int64_t deadline) {
+    if (lane->kind == MU_LANE_SELF || mu_list_empty(&lane->queue))
+        return false;
+    const mu_task *first = mu_task_at(lane->queue.next);
+    if (!first->use.handed_over || mu_ipc_is_matched(first))
+        return false;
+    last_look seen = {lane, mu_team_of(lane)->matches};
+    mu_ledger_unlock(lane->gpu->ledger);
+    (void)mu_gpu_await_host(lane->gpu, has_new_match, &seen, deadline);
+    mu_ledger_lock(lane->gpu->ledger);
+    return true;
+}
