@@ -117,7 +117,7 @@ static void fail_stuck_replay(mu_ledger *ledger, mu_task *task) {
     const mu_op *op = mu_first_entry(task->op);
     char storage[256];
     mu_text text = MU_TEXT(storage);
-    mu_text_add_call(&text, &op->signature, op->sequence, op->peer);
+    mu_text_add_op(&text, op);
     mu_text_add(&text, " for ");
     mu_text_add_duration(&text, op->timeout_ns);
     mu_ledger_unlock(ledger);
@@ -125,7 +125,7 @@ static void fail_stuck_replay(mu_ledger *ledger, mu_task *task) {
         ledger, MUSTER_ERR_TIMEOUT,
         "a CUDA graph replayed on rank %d has been stuck in %s; every rank that captured "
         "it must replay it",
-        ledger->rank, storage);
+        mu_ledger_own_job_rank(ledger), storage);
     mu_ledger_lock(ledger);
 }
 

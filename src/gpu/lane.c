@@ -39,8 +39,8 @@ void mu_lane_break(mu_lane *lane, muster_status status) {
     if (lane->gpu->stopping)
         return;
     if (status == MU_SYMPTOM)
-        mu_ledger_suspect(ledger, MUSTER_ERR_DEVICE, "on rank %d, %s", ledger->rank,
-                          muster_last_error());
+        mu_ledger_suspect(ledger, MUSTER_ERR_DEVICE, "on rank %d, %s",
+                          mu_ledger_own_job_rank(ledger), muster_last_error());
     else
         mu_ledger_fail_here(ledger, status);
 }

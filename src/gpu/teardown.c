@@ -134,14 +134,14 @@ static muster_status await_lane(mu_lane *lane, int64_t started, int64_t deadline
             return mu_error(MUSTER_ERR_TIMEOUT,
                             "a CUDA graph still holds the communicator of group %s on rank %d; it "
                             "is freed when the graph and its executables are destroyed",
-                            ledger->label, ledger->rank);
+                            ledger->label, mu_ledger_own_job_rank(ledger));
         if (lane->end == MU_LANE_FREEING && now >= MU_MIN(started + FREEING_GRACE_NS, deadline))
             return MUSTER_OK;
         if (now >= deadline)
             return mu_error(MUSTER_ERR_TIMEOUT,
                             "NCCL is stuck in a communicator of group %s on rank %d; a thread is "
                             "left to free it",
-                            ledger->label, ledger->rank);
+                            ledger->label, mu_ledger_own_job_rank(ledger));
     }
 }
 

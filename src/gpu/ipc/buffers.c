@@ -173,7 +173,7 @@ static muster_status add_mapping(mu_buffers *buffers, int rank, const mu_ipc_pla
         return mu_error(MU_SYMPTOM,
                         "the GPU memory of rank %d cannot be mapped: %s; where CUDA IPC does not "
                         "work, use MUSTER_GPU_TRANSPORT=nccl and `muster run --share-gpu`",
-                        rank, muster_last_error());
+                        mu_ledger_job_rank(buffers->ipc->gpu->ledger, rank), muster_last_error());
     peer->mappings[place->slot].id = place->id;
     peer->slots_used = MU_MAX(peer->slots_used, place->slot + 1);
     buffers->on_shared();

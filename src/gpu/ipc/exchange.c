@@ -89,6 +89,10 @@ static bool have_all_offered(const void *arg) {
     return true;
 }
 
+static int job_rank_of(const mu_team *team, int member) {
+    return mu_ledger_job_rank(team->ipc->gpu->ledger, team->ranks[member]);
+}
+
 /* The calls are known to match, and so do the offers' spans. */
 static muster_status read_offers(exchange *x) {
     const mu_team *team = x->team;
@@ -98,8 +102,8 @@ static muster_status read_offers(exchange *x) {
         if (offer->captured != x->captured)
             return mu_error(MUSTER_ERR_MISMATCH,
                             "rank %d captures a call in a CUDA graph, and rank %d does not",
-                            team->ranks[x->captured ? team->self : member],
-                            team->ranks[x->captured ? member : team->self]);
+                            job_rank_of(team, x->captured ? team->self : member),
+                            job_rank_of(team, x->captured ? member : team->self));
         any_staged |= offer->staged;
         x->longest = MU_MAX(x->longest, offer->longest);
     }

@@ -21,7 +21,7 @@ extern size_t mu_ipc_staging_bytes;
 /* False if the settings or the size rule it out, whatever the other ranks say. */
 bool mu_ipc_is_possible(const mu_gpu *gpu);
 /* On every rank's forming thread, in the context. Gives NULL unless all can use this transport. */
-muster_status mu_ipc_create(mu_gpu *gpu, mu_ipc **ipc);
+muster_status mu_ipc_create(mu_gpu *gpu, mu_ipc **made);
 /* With the lock, as it becomes the group's. The collective lane's teardown then undoes it. */
 void mu_ipc_attach(mu_ipc *ipc);
 /* Instead, if the group has stopped meanwhile. */

@@ -1,6 +1,6 @@
 /* What the files of the shared-GPU transport share, and what its ranks do.
  *
- * The team on a lane is all ranks, or a sender and a receiver. Each member has a area in shared
+ * The team on a lane is all ranks, or a sender and a receiver. Each member has an area in shared
  * memory. An operation is one or two exchanges. In an exchange every member offers its input, as it
  * is or through staging, and then takes what it needs from the others' offers, in one round or
  * several. No rank writes to another's device memory. */

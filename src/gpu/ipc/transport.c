@@ -104,7 +104,7 @@ static muster_status set_up(mu_ipc *ipc, const candidate *all) {
     if (!ipc->buffers)
         return mu_out_of_memory();
     mu_log(MUSTER_LOG_INFO, "rank %d of group %s uses CUDA IPC, as all its ranks share cuda:%d",
-           ledger->rank, ledger->label, ipc->cuda->ordinal);
+           mu_ledger_own_job_rank(ledger), ledger->label, ipc->cuda->ordinal);
     /* Its teardown is what undoes all this. */
     mu_lane *lane = NULL;
     MU_TRY(mu_lane_get(ipc->gpu, MU_LANE_COLLECTIVE, 0, &lane));

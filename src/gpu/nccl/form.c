@@ -29,12 +29,13 @@ static profile own_profile(mu_gpu *gpu) {
     return own;
 }
 
-static muster_status refuse_other_nccl(const profile *profiles, int rank, int peer) {
+static muster_status refuse_other_nccl(const mu_ledger *ledger, const profile *profiles, int peer) {
     char storage[256];
     mu_text text = MU_TEXT(storage);
-    const int ranks[] = {MU_MIN(rank, peer), MU_MAX(rank, peer)};
+    const int ranks[] = {MU_MIN(ledger->rank, peer), MU_MAX(ledger->rank, peer)};
     for (int i = 0; i < 2; i++) {
-        mu_text_add(&text, "%srank %d has ", i ? " and " : "", ranks[i]);
+        mu_text_add(&text, "%srank %d has ", i ? " and " : "",
+                    mu_ledger_job_rank(ledger, ranks[i]));
         mu_text_add_nccl_version(&text, profiles[ranks[i]].nccl_version);
         mu_text_add(&text, " in %s mode", profiles[ranks[i]].blocking ? "blocking" : "nonblocking");
     }
@@ -53,7 +54,8 @@ static muster_status refuse_sharing(const mu_gpu *gpu, int first, int second) {
                     "give each its own, put the ranks of one GPU in a group of their own with "
                     "MUSTER_GPU_TRANSPORT unset, use NCCL 2.30.3 or later, or start them with "
                     "`muster run --share-gpu`",
-                    first, second, gpu->cuda.ordinal);
+                    mu_ledger_job_rank(gpu->ledger, first), mu_ledger_job_rank(gpu->ledger, second),
+                    gpu->cuda.ordinal);
 }
 
 static int compare_devices(const void *left, const void *right) {
@@ -79,7 +81,7 @@ static muster_status compare(const mu_gpu *gpu, const profile *profiles, bool *a
     for (int peer = 0; peer < gpu->ledger->size; peer++) {
         const profile *other = &profiles[peer];
         if (other->nccl_version != own->nccl_version || other->blocking != own->blocking)
-            return refuse_other_nccl(profiles, rank, peer);
+            return refuse_other_nccl(gpu->ledger, profiles, peer);
         if (peer != rank && other->device == own->device && !nccl_can_share(gpu))
             return refuse_sharing(gpu, MU_MIN(rank, peer), MU_MAX(rank, peer));
         *all_inherited &= other->inherited;

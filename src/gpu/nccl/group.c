@@ -28,8 +28,8 @@ static muster_status load_nccl(mu_gpu *gpu) {
     char storage[128];
     mu_text text = MU_TEXT(storage);
     mu_nccl_describe(mu_nccl_of(gpu), &text);
-    mu_log(MUSTER_LOG_INFO, "rank %d of group %s uses %s", gpu->ledger->rank, gpu->ledger->label,
-           storage);
+    mu_log(MUSTER_LOG_INFO, "rank %d of group %s uses %s", mu_ledger_own_job_rank(gpu->ledger),
+           gpu->ledger->label, storage);
     return MUSTER_OK;
 }
 

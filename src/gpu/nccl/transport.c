@@ -58,8 +58,8 @@ static muster_status deregister_buffer(mu_lane *lane, void *handle) {
 static void close_lane(mu_lane *lane, int64_t deadline) {
     const mu_ledger *ledger = lane->gpu->ledger;
     if (mu_comm_finish(&lane->connection->comm, deadline) != MUSTER_OK)
-        mu_log(MUSTER_LOG_INFO, "rank %d aborts a communicator of group %s: %s", ledger->rank,
-               ledger->label, muster_last_error());
+        mu_log(MUSTER_LOG_INFO, "rank %d aborts a communicator of group %s: %s",
+               mu_ledger_own_job_rank(ledger), ledger->label, muster_last_error());
 }
 
 static void abort_lane(mu_lane *lane) {
