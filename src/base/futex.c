@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 void mu_futex_wait(_Atomic uint32_t *word, uint32_t expected, int64_t deadline) {
-    struct timespec until = mu_timespec(deadline);
+    struct timespec until = mu_system_deadline(deadline);
     syscall(SYS_futex, word, FUTEX_WAIT_BITSET, expected, deadline >= MU_NEVER ? NULL : &until,
             NULL, FUTEX_BITSET_MATCH_ANY);
 }

@@ -19,7 +19,7 @@ typedef struct mu_call {
 typedef struct mu_pending {
     mu_call call;
     uint64_t record;   /* rises with each operation of the group */
-    int64_t posted_ns; /* on the system's clock */
+    int64_t posted_ns; /* as the driver reads the time */
     int64_t timeout_ns;
 } mu_pending;
 

@@ -11,8 +11,12 @@ static int64_t total_before(const mu_run_clock *clock, int index) {
     return index > 0 ? clock->pauses[index - 1].total_ns : 0;
 }
 
+static int64_t stopped_before(const mu_run_clock *clock, int index) {
+    return index > 0 ? clock->pauses[index - 1].total_ns + clock->pauses[index - 1].skipped_ns : 0;
+}
+
 static int64_t length_of(const mu_run_clock *clock, int index) {
-    return clock->pauses[index].total_ns - total_before(clock, index);
+    return stopped_before(clock, index + 1) - stopped_before(clock, index);
 }
 
 /* Its length then counts as part of the next one's. */
@@ -30,7 +34,8 @@ void mu_run_clock_advance(mu_run_clock *clock, int64_t system_ns) {
         if (clock->pause_count == MU_PAUSES_KEPT)
             forget_shortest(clock);
         clock->paused_ns += delay;
-        clock->pauses[clock->pause_count++] = (mu_pause){system_ns, clock->paused_ns};
+        clock->pauses[clock->pause_count++] =
+            (mu_pause){system_ns, clock->paused_ns, clock->skipped_ns};
     }
     clock->system_ns = system_ns;
     clock->now = system_ns - clock->paused_ns;
@@ -51,5 +56,5 @@ int64_t mu_run_clock_paused_since(const mu_run_clock *clock, int64_t since) {
     while (first > 0 &&
            clock->pauses[first - 1].ended_ns - clock->pauses[first - 1].total_ns >= since)
         first--;
-    return clock->paused_ns - total_before(clock, first);
+    return stopped_before(clock, clock->pause_count) - stopped_before(clock, first);
 }

@@ -47,7 +47,7 @@ static void take_snapshot(mu_ledger *ledger, const char *host, mu_snapshot *snap
     snapshot->name = ledger->name;
     snapshot->naming = ledger->naming;
     snapshot->host = host;
-    snapshot->taken_ns = mu_now();
+    snapshot->taken_ns = mu_read_clock(CLOCK_MONOTONIC);
     snapshot->wall_offset_ns = mu_read_clock(CLOCK_REALTIME) - snapshot->taken_ns;
     for (size_t i = 0; i < snapshot->count; i++)
         complete_times(&snapshot->records[i], snapshot->taken_ns);

@@ -39,7 +39,7 @@ static mu_call call_of_record(const mu_record *record, int64_t now) {
 
 static void recall(void *self, uint64_t sequence, mu_call *last, mu_call *asked) {
     const mu_ledger *ledger = self;
-    int64_t now = mu_now();
+    int64_t now = mu_read_clock(CLOCK_MONOTONIC); /* as the recorder's times are */
     uint64_t kept = MU_MIN(ledger->recorder.written, MU_RECORD_COUNT);
     for (uint64_t back = 0; back < kept; back++) {
         const mu_record *record =

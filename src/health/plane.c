@@ -20,6 +20,7 @@ static struct {
 /* A forked child has neither the thread nor the sockets. */
 static void reset(void) {
     memset(&process, 0, sizeof process);
+    mu_clock_expect_reading(MU_NEVER);
     process.life_lock.level = MU_LOCK_SERVICE;
 }
 
@@ -37,7 +38,9 @@ void mu_plane_unlock(void) {
 }
 
 void mu_plane_read_clock(mu_plane *plane) {
-    mu_run_clock_advance(&plane->node.clock, mu_now());
+    int64_t now = mu_now();
+    plane->node.clock.skipped_ns = mu_clock_skipped() - plane->skipped_before_ns;
+    mu_run_clock_advance(&plane->node.clock, now);
 }
 
 /* Returns when the next step is due. */
@@ -67,6 +70,7 @@ void mu_plane_step(mu_plane *plane) {
 
 static void tick(mu_plane *plane) {
     plane->tick_ns = plane->node.clock.system_ns + TICK;
+    mu_clock_expect_reading(plane->tick_ns);
     MU_LIST_EACH(item, &plane->node.groups) {
         mu_control_at(item)->news |= MU_NEWS_REVIEW_DUE;
     }
@@ -95,6 +99,7 @@ static void *run(void *arg) {
         mu_inspection_reply(plane);
         due = plane->node.clock.planned_ns = MU_MIN(due, plane->tick_ns);
     }
+    mu_clock_expect_reading(MU_NEVER);
     mu_plane_unlock();
     return NULL;
 }
@@ -109,6 +114,7 @@ static void destroy(mu_plane *plane) {
 static muster_status start(mu_plane *plane) {
     mu_node *node = &plane->node;
     plane->inspection = MU_NO_INSPECTION;
+    plane->skipped_before_ns = mu_clock_skipped();
     node->pid = getpid();
     node->on_put_out = mu_launcher_report_lost;
     mu_node_init(node);

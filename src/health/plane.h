@@ -17,6 +17,7 @@ typedef struct mu_plane {
     mu_thread thread;
     int users;
     bool stopping;
+    int64_t skipped_before_ns; /* by the clock, before this plane began */
     int64_t tick_ns;
     mu_buffer deaths; /* ranks that were seen to die; see bridge.c */
 } mu_plane;

@@ -132,7 +132,7 @@ void mu_ledger_stamp(mu_op *op) {
     mu_record *record = record_of(op);
     op->posted_ns = mu_rough_now(&op->ledger->clock);
     if (record)
-        record->posted_ns = op->posted_ns;
+        record->posted_ns = op->ledger->clock.system_ns;
 }
 
 void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns) {
@@ -166,8 +166,8 @@ static void record_end(mu_op *op, mu_op_state state) {
     if (!op->posted_ns)
         op->posted_ns = now;
     if (record) {
-        record->posted_ns = record->posted_ns ? record->posted_ns : op->posted_ns;
-        record->ended_ns = now;
+        record->ended_ns = op->ledger->clock.system_ns;
+        record->posted_ns = record->posted_ns ? record->posted_ns : record->ended_ns;
         record->peer = op->peer;
         record->state = state;
     }

@@ -12,8 +12,8 @@
 typedef struct mu_record {
     mu_signature signature;
     uint64_t sequence;
-    int64_t posted_ns;
-    int64_t ended_ns; /* valid once done or failed */
+    int64_t posted_ns; /* both on the system's clock, which counts pauses */
+    int64_t ended_ns;  /* valid once done or failed */
     int32_t peer;
     uint32_t state; /* mu_op_state */
     uint64_t id;    /* counts this rank's operations on the group, from 1; 0: unused */

@@ -123,6 +123,24 @@ RANKS_TEST(time_for_which_the_job_was_suspended_does_not_count, 2) {
     muster_work_release(work);
 }
 
+/* Rank 0 waits in the store for rank 1 to come, and with a wait_ms as well. */
+RANKS_TEST(nor_does_it_while_the_group_forms, 2) {
+    setenv("MUSTER_LOG", "off", 1);
+    muster_group *group = NULL;
+    if (rank == 0)
+        CHECK_OK(muster_group_open(MUSTER_OPTIONS(.timeout_ms = 3000), &group));
+    job_sync();
+    if (rank == 1) {
+        test_sleep_ms(200);
+        suspend_job(3500);
+        test_sleep_ms(100);
+        CHECK_OK(muster_group_open(NULL, &group));
+    }
+    CHECK_OK(muster_group_ready(group, 3000));
+    check_size(group, 2);
+    CHECK_OK(muster_group_close(group));
+}
+
 /* A rank that hosts no store has no other TCP connections than its control plane's. */
 static int break_connections(void) {
     int broken = 0;
