@@ -35,6 +35,12 @@ void mu_clock_expect_reading(int64_t due) {
     }
 }
 
+int64_t mu_rough_clock_read(mu_rough_clock *clock) {
+    clock->ns = mu_now();
+    clock->system_ns = clock->ns + mu_clock_skipped();
+    return clock->ns;
+}
+
 int mu_ms_until(int64_t deadline) {
     int64_t ms = (deadline - mu_now() + MU_MS - 1) / MU_MS;
     if (ms < 0)

@@ -50,6 +50,8 @@ typedef struct mu_rough_clock {
     int64_t system_ns; /* the same moment with the pauses left in, for the flight recorder */
 } mu_rough_clock;
 
+int64_t mu_rough_clock_read(mu_rough_clock *clock);
+
 static inline int64_t mu_rough_now(mu_rough_clock *clock) {
 #if defined(__x86_64__)
     uint64_t cycles = __builtin_ia32_rdtsc();
@@ -57,9 +59,7 @@ static inline int64_t mu_rough_now(mu_rough_clock *clock) {
         return clock->ns;
     clock->cycles = cycles;
 #endif
-    clock->ns = mu_now();
-    clock->system_ns = clock->ns + mu_clock_skipped();
-    return clock->ns;
+    return mu_rough_clock_read(clock);
 }
 
 /* A negative or huge span means "never". */

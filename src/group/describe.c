@@ -38,15 +38,15 @@ static muster_status read_call(const muster_group *group, const muster_call *cal
 
 static muster_status read_ranks(const mu_arguments *arguments, mu_op *op) {
     int size = op->ledger->size;
-    bool from_any = arguments->kind == MU_RECV && arguments->rank == MUSTER_ANY_RANK;
+    bool from_any = op->signature.kind == MU_RECV && arguments->rank == MUSTER_ANY_RANK;
     REFUSE_IF(!from_any && (arguments->rank < 0 || arguments->rank >= size),
               "the %s is rank %d, but the group has ranks 0 to %d",
-              mu_kind_is_transfer(arguments->kind) ? "peer" : "root", arguments->rank, size - 1);
+              mu_kind_is_transfer(op->signature.kind) ? "peer" : "root", arguments->rank, size - 1);
     REFUSE_IF(arguments->tag < 0, "tag %d is negative", arguments->tag);
     if (MU_UNLIKELY(from_any && mu_op_on_device(op)))
         return mu_error(MUSTER_ERR_UNSUPPORTED,
                         "a GPU cannot receive from any rank; name the peer, or use host buffers");
-    if (mu_kind_is_transfer(arguments->kind)) {
+    if (mu_kind_is_transfer(op->signature.kind)) {
         op->peer = arguments->rank;
         op->signature.tag = arguments->tag;
     } else {
@@ -79,10 +79,10 @@ static muster_status add_up(const size_t *counts, size_t *starts, const mu_op *o
     return MUSTER_OK;
 }
 
-static muster_status read_counts(const mu_arguments *arguments, mu_op *op) {
+static MU_NEVER_INLINE muster_status read_counts(const mu_arguments *arguments, mu_op *op) {
     int size = op->ledger->size;
     int rank = op->ledger->rank;
-    bool pairwise = arguments->kind == MU_ALL_TO_ALL;
+    bool pairwise = op->signature.kind == MU_ALL_TO_ALL;
     REFUSE_IF(!arguments->in_counts || (pairwise && !arguments->out_counts), "the counts are NULL");
     REFUSE_IF(pairwise && arguments->in_counts[rank] != arguments->out_counts[rank],
               "rank %d sends itself %zu elements, but expects %zu", rank,
@@ -101,9 +101,7 @@ static muster_status read_counts(const mu_arguments *arguments, mu_op *op) {
     return MUSTER_OK;
 }
 
-static muster_status read_count(const mu_arguments *arguments, mu_op *op) {
-    const mu_kind_info *kind = &mu_kinds[arguments->kind];
-    bool per_rank = kind->in.shape == MU_BLOCK_PER_RANK || kind->out.shape == MU_BLOCK_PER_RANK;
+static muster_status read_count(const mu_arguments *arguments, bool per_rank, mu_op *op) {
     size_t bytes = 0;
     REFUSE_IF(__builtin_mul_overflow(arguments->count,
                                      mu_op_element_size(op) * (per_rank ? op->ledger->size : 1),
@@ -145,13 +143,33 @@ static muster_status read_buffers(const mu_arguments *arguments, mu_op *op) {
 }
 
 static muster_status read_all(muster_group *group, const mu_arguments *arguments,
-                              const muster_call *call, mu_op *op) {
+                              const muster_call *call, mu_kind kind, mu_op *op) {
+    op->signature.kind = (uint8_t)kind;
     MU_TRY(read_call(group, call, op));
     MU_TRY(read_ranks(arguments, op));
     MU_TRY(read_type(arguments, op));
-    MU_TRY(arguments->uneven ? read_counts(arguments, op) : read_count(arguments, op));
+    bool has_block_per_rank = mu_kinds[kind].in.shape == MU_BLOCK_PER_RANK ||
+                              mu_kinds[kind].out.shape == MU_BLOCK_PER_RANK;
+    MU_TRY(has_block_per_rank && arguments->uneven ? read_counts(arguments, op)
+                                                   : read_count(arguments, has_block_per_rank, op));
     MU_TRY(read_buffers(arguments, op));
     return MU_UNLIKELY(group->traits.checks_nan) ? mu_refuse_nan(group, op) : MUSTER_OK;
+}
+
+/* The calls whose latency matters most each get a copy of the checks, without those that their kind
+ * has no use for. */
+static __attribute__((flatten)) muster_status read_by_kind(muster_group *group,
+                                                           const mu_arguments *arguments,
+                                                           const muster_call *call, mu_op *op) {
+    if (arguments->kind == MU_SEND)
+        return read_all(group, arguments, call, MU_SEND, op);
+    if (arguments->kind == MU_RECV)
+        return read_all(group, arguments, call, MU_RECV, op);
+    if (arguments->kind == MU_ALL_REDUCE)
+        return read_all(group, arguments, call, MU_ALL_REDUCE, op);
+    if (arguments->kind == MU_BROADCAST)
+        return read_all(group, arguments, call, MU_BROADCAST, op);
+    return read_all(group, arguments, call, arguments->kind, op);
 }
 
 muster_status mu_describe(muster_group *group, const mu_arguments *arguments,
@@ -159,8 +177,7 @@ muster_status mu_describe(muster_group *group, const mu_arguments *arguments,
     /* libc zeroes with vector stores, where the compiler's own string instruction takes 20 ns. */
     explicit_bzero(op, sizeof *op);
     op->ledger = &group->ledger;
-    op->signature.kind = (uint8_t)arguments->kind;
-    muster_status status = read_all(group, arguments, call, op);
+    muster_status status = read_by_kind(group, arguments, call, op);
     if (MU_LIKELY(status == MUSTER_OK))
         return MUSTER_OK;
     free(op->in_starts);

@@ -18,31 +18,56 @@ static inline void submit_to_host(muster_group *group, mu_op *op) {
         mu_host_submit(group->host, op);
 }
 
-/* The fast path: the operation stays on the caller's stack, and the lock is taken once. */
-static muster_status run_on_host(muster_group *group, mu_op *op) {
+/* With the ledger's lock, which it drops. Close needs that lock, so the call has to keep the group
+ * only if it goes on without. */
+static MU_ALWAYS_INLINE muster_status run_locked(muster_group *group, mu_op *op) {
     mu_ledger *ledger = &group->ledger;
-    mu_ledger_lock(ledger);
-    if (MU_UNLIKELY(!mu_group_takes_operations(group))) {
-        mu_ledger_unlock(ledger);
-        return mu_group_return(group, mu_group_refuse(group, op));
+    bool is_taken = mu_group_takes_operations(group);
+    if (MU_LIKELY(is_taken)) {
+        mu_ledger_post(ledger, op, 1);
+        submit_to_host(group, op);
+        if (MU_LIKELY(mu_progress_try_call(op))) {
+            mu_ledger_unlock(ledger);
+            return MUSTER_OK;
+        }
     }
-    mu_ledger_post(ledger, op, 1);
-    submit_to_host(group, op);
-    return mu_progress_finish_call(op);
+    MU_GROUP_KEEP(group);
+    if (is_taken)
+        return mu_progress_finish_call(op);
+    mu_ledger_unlock(ledger);
+    return mu_group_return(group, mu_group_refuse(group, op));
+}
+
+static MU_NEVER_INLINE muster_status run_after_others(muster_group *group, mu_op *op) {
+    MU_GROUP_KEEP(group);
+    mu_ledger_lock(&group->ledger);
+    return run_locked(group, op);
+}
+
+/* The operation stays on the caller's stack, and the lock is taken once. */
+static MU_ALWAYS_INLINE muster_status run_on_host(muster_group *group, mu_op *op) {
+    muster_status status = MU_LIKELY(mu_lock_try(&group->ledger.lock))
+                               ? run_locked(group, op)
+                               : run_after_others(group, op);
+    if (MU_UNLIKELY(op->in_starts))
+        free(op->in_starts);
+    return status;
 }
 
 /* Takes over call->in_starts. The first of a family also holds the ledger. */
 static muster_status copy_to_pool(mu_op *call, bool is_first, mu_op **op) {
     mu_ledger *ledger = call->ledger;
+    if (is_first)
+        mu_ledger_retain(ledger);
     mu_ledger_lock(ledger);
     *op = mu_ledger_copy_op(ledger, call);
     mu_ledger_unlock(ledger);
-    if (*op && is_first)
-        mu_ledger_retain(ledger);
     if (*op)
         return MUSTER_OK;
     free(call->in_starts);
     mu_ledger_fail_here(ledger, mu_out_of_memory());
+    if (is_first)
+        mu_ledger_release(ledger);
     return MUSTER_ERR_SYSTEM;
 }
 
@@ -123,23 +148,39 @@ static inline void keep_pace_with_trace(const muster_group *group) {
         mu_log_flush();
 }
 
+static MU_NEVER_INLINE muster_status post_copy(muster_group *group, mu_op *op, muster_work **work) {
+    mu_op *pooled = NULL;
+    MU_TRY(copy_to_pool(op, true, &pooled));
+    return hand_over(group, pooled, post_pooled(group, pooled, 0), work);
+}
+
+static MU_ALWAYS_INLINE muster_status post(muster_group *group, const mu_arguments *arguments,
+                                           const muster_call *call) {
+    mu_op op;
+    MU_TRY(mu_describe(group, arguments, call, &op));
+    if (!op.has_handle && !mu_op_on_device(&op))
+        return run_on_host(group, &op);
+    return post_copy(group, &op, call->work);
+}
+
+static MU_NEVER_INLINE muster_status post_after_waiting(muster_group *group,
+                                                        const mu_arguments *arguments,
+                                                        const muster_call *call) {
+    MU_GROUP_KEEP(group);
+    keep_pace_with_trace(group);
+    return post(group, arguments, call);
+}
+
+/* Keeping the group costs two atomic instructions. Most calls are spared them, as they wait for
+ * nothing until they hold the ledger's lock or a reference to it, and either keeps the memory. */
 muster_status mu_post(muster_group *group, const mu_arguments *arguments,
                       const muster_call *given) {
     muster_call call;
-    mu_op op;
-    mu_op *pooled = NULL;
     MU_TRY(read_call(given, &call));
-    MU_GROUP_GUARD(group);
-    keep_pace_with_trace(group);
-    MU_TRY(mu_describe(group, arguments, &call, &op));
-    if (!op.has_handle && !mu_op_on_device(&op)) {
-        muster_status status = run_on_host(group, &op);
-        if (MU_UNLIKELY(op.in_starts))
-            free(op.in_starts);
-        return status;
-    }
-    MU_TRY(copy_to_pool(&op, true, &pooled));
-    return hand_over(group, pooled, post_pooled(group, pooled, 0), call.work);
+    MU_TRY(mu_group_check(group));
+    if (MU_UNLIKELY(group->ledger.traces || group->traits.checks_nan))
+        return post_after_waiting(group, arguments, &call);
+    return post(group, arguments, &call);
 }
 
 static muster_status add_children(muster_group *group, const mu_list_call *list,

@@ -168,18 +168,18 @@ muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline) 
     return outcome(op);
 }
 
+bool mu_progress_try_call(mu_op *op) {
+    note_caller(op->ledger);
+    if (!mu_op_is_over(op)) {
+        mu_ledger_stamp(op);
+        poll_burst(op->ledger, (goal){is_over, op});
+    }
+    return mu_op_get_state(op) == MU_DONE;
+}
+
 muster_status mu_progress_finish_call(mu_op *op) {
     mu_ledger *ledger = op->ledger;
     goal wanted = {is_over, op};
-    note_caller(ledger);
-    if (!mu_op_is_over(op)) {
-        mu_ledger_stamp(op);
-        poll_burst(ledger, wanted);
-    }
-    if (MU_LIKELY(mu_op_get_state(op) == MU_DONE)) {
-        mu_ledger_unlock(ledger);
-        return MUSTER_OK;
-    }
     ledger->progress.drivers++;
     mu_ledger_unlock(ledger);
     drive(ledger, wanted, MU_NEVER, true);

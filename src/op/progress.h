@@ -19,7 +19,9 @@ bool mu_progress_until(mu_ledger *ledger, bool (*reached)(const void *arg), cons
                        int64_t deadline);
 /* MUSTER_OK, MUSTER_PENDING at the deadline, or the error, which becomes the thread's last. */
 muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline);
-/* For a blocking call, whose caller still holds the lock that it posted under; drops it. */
+/* For a blocking call, whose caller still holds the lock that it posted under. The first polls
+ * briefly, and says whether the call is done. If not, the second drops the lock and waits. */
+bool mu_progress_try_call(mu_op *op);
 muster_status mu_progress_finish_call(mu_op *op);
 
 /* For the background thread. */

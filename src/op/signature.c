@@ -2,37 +2,6 @@
 
 #include <inttypes.h>
 
-#define NONE \
-    { MU_NO_BLOCK, false }
-#define ONE \
-    { MU_ONE_BLOCK, false }
-#define EACH \
-    { MU_BLOCK_PER_RANK, false }
-#define ONE_AT_ROOT \
-    { MU_ONE_BLOCK, true }
-#define EACH_AT_ROOT \
-    { MU_BLOCK_PER_RANK, true }
-
-const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
-    [MU_SEND] = {"send", false, false, ONE, NONE},
-    [MU_RECV] = {"recv", false, false, NONE, ONE},
-    [MU_BARRIER] = {"barrier", true, false, NONE, NONE},
-    [MU_BROADCAST] = {"broadcast", true, false, ONE_AT_ROOT, ONE},
-    [MU_ALL_REDUCE] = {"all_reduce", true, true, ONE, ONE},
-    [MU_REDUCE] = {"reduce", true, true, ONE, ONE_AT_ROOT},
-    [MU_REDUCE_SCATTER] = {"reduce_scatter", true, true, EACH, ONE},
-    [MU_ALL_GATHER] = {"all_gather", true, false, ONE, EACH},
-    [MU_GATHER] = {"gather", true, false, ONE, EACH_AT_ROOT},
-    [MU_SCATTER] = {"scatter", true, false, EACH_AT_ROOT, ONE},
-    [MU_ALL_TO_ALL] = {"all_to_all", true, false, EACH, EACH},
-    [MU_SPLIT] = {"split", true, false, NONE, NONE},
-    [MU_GROW] = {"grow", true, false, NONE, NONE},
-    [MU_SUBGROUP] = {"subgroup", false, false, NONE, NONE},
-    [MU_BATCH] = {"batch", false, false, NONE, NONE},
-    [MU_COALESCE] = {"coalesce", false, false, NONE, NONE},
-    [MU_OPEN] = {"open", false, false, NONE, NONE},
-};
-
 const mu_dtype_info mu_dtypes[MU_DTYPE_COUNT] = {
     [MUSTER_I8] = {"i8", 1, false},        [MUSTER_U8] = {"u8", 1, false},
     [MUSTER_I16] = {"i16", 2, false},      [MUSTER_I32] = {"i32", 4, false},

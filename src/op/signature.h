@@ -42,7 +42,37 @@ typedef struct mu_kind_info {
     mu_side out;
 } mu_kind_info;
 
-extern const mu_kind_info mu_kinds[MU_KIND_COUNT];
+#define MU_NONE \
+    { MU_NO_BLOCK, false }
+#define MU_ONE \
+    { MU_ONE_BLOCK, false }
+#define MU_EACH \
+    { MU_BLOCK_PER_RANK, false }
+#define MU_ONE_AT_ROOT \
+    { MU_ONE_BLOCK, true }
+#define MU_EACH_AT_ROOT \
+    { MU_BLOCK_PER_RANK, true }
+
+/* Here, so that code for one kind is compiled with its row. */
+static const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
+    [MU_SEND] = {"send", false, false, MU_ONE, MU_NONE},
+    [MU_RECV] = {"recv", false, false, MU_NONE, MU_ONE},
+    [MU_BARRIER] = {"barrier", true, false, MU_NONE, MU_NONE},
+    [MU_BROADCAST] = {"broadcast", true, false, MU_ONE_AT_ROOT, MU_ONE},
+    [MU_ALL_REDUCE] = {"all_reduce", true, true, MU_ONE, MU_ONE},
+    [MU_REDUCE] = {"reduce", true, true, MU_ONE, MU_ONE_AT_ROOT},
+    [MU_REDUCE_SCATTER] = {"reduce_scatter", true, true, MU_EACH, MU_ONE},
+    [MU_ALL_GATHER] = {"all_gather", true, false, MU_ONE, MU_EACH},
+    [MU_GATHER] = {"gather", true, false, MU_ONE, MU_EACH_AT_ROOT},
+    [MU_SCATTER] = {"scatter", true, false, MU_EACH_AT_ROOT, MU_ONE},
+    [MU_ALL_TO_ALL] = {"all_to_all", true, false, MU_EACH, MU_EACH},
+    [MU_SPLIT] = {"split", true, false, MU_NONE, MU_NONE},
+    [MU_GROW] = {"grow", true, false, MU_NONE, MU_NONE},
+    [MU_SUBGROUP] = {"subgroup", false, false, MU_NONE, MU_NONE},
+    [MU_BATCH] = {"batch", false, false, MU_NONE, MU_NONE},
+    [MU_COALESCE] = {"coalesce", false, false, MU_NONE, MU_NONE},
+    [MU_OPEN] = {"open", false, false, MU_NONE, MU_NONE},
+};
 
 #define MU_DTYPE_COUNT (MUSTER_BOOL + 1)
 #define MU_OP_COUNT (MUSTER_BXOR + 1)
