@@ -35,6 +35,17 @@ static bool review_on_worker(mu_health *health, mu_verdict *verdict) {
     return must_fail;
 }
 
+/* A waiter that fetches the verdict itself gets its error one thread's waking sooner. But where
+ * messages come over the control links, the worker must deliver those first. */
+static void announce_verdict(mu_health *health) {
+    for (int topic = 0; topic < MU_TOPIC_COUNT; topic++) {
+        if (health->subscriptions[topic].handler)
+            return;
+    }
+    if (!atomic_exchange(&health->ledger->failure.is_announced, true))
+        mu_ledger_wake(health->ledger);
+}
+
 bool mu_bridge_take_news(mu_health *health) {
     mu_control *control = &health->control;
     unsigned news = control->news;
@@ -43,6 +54,8 @@ bool mu_bridge_take_news(mu_health *health) {
     control->news = 0;
     if ((news & MU_NEWS_FOR_CALLERS) || (control->closed && mu_links_are_drained(control)))
         mu_bell_ring(&health->callers);
+    if (needs_worker && control->failed)
+        announce_verdict(health);
     if (looks) {
         mu_verdict verdict;
         needs_worker = review(health, &verdict);
@@ -105,6 +118,11 @@ void mu_bridge_apply_verdict(mu_health *health) {
     mu_ledger_drain(health->ledger); /* what needs nobody any more still finishes */
     mu_ledger_fail_locked(health->ledger, &health->control.verdict);
     mu_ledger_unlock(health->ledger);
+}
+
+static bool fetch_verdict(void *self) {
+    mu_bridge_apply_verdict(self);
+    return true;
 }
 
 muster_status mu_bridge_report(mu_health *health) {
@@ -200,5 +218,6 @@ void mu_bridge_init(mu_health *health) {
     health->dumped = !ledger->settings.trace_dir[0];
     health->worker = mu_ledger_job(ledger, MU_THREAD_WORKER, work, health);
     health->dumper = mu_ledger_job(ledger, MU_THREAD_WORKER, dump, health);
-    ledger->health = (mu_engine){.self = health, .fail = on_failure, .before_error = before_error};
+    ledger->health = (mu_engine){
+        .self = health, .poll = fetch_verdict, .fail = on_failure, .before_error = before_error};
 }

@@ -23,7 +23,8 @@
 typedef struct mu_engine {
     void *self;
     /* Does a bounded amount of work; true if anything moved. The host's is called with the lock.
-     * The device's is called without it, from any number of threads at once. */
+     * The others are called without it, from any number of threads at once; the control plane's
+     * only once it has announced a verdict. */
     bool (*poll)(void *self);
     /* The group has broken. Called once, with the lock, before pending operations are failed. */
     void (*fail)(void *self);

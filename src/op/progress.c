@@ -53,10 +53,15 @@ static inline bool poll_burst(mu_ledger *ledger, goal wanted) {
     }
 }
 
+static bool has_verdict_to_fetch(const mu_ledger *ledger) {
+    return ledger->failure.is_announced && !mu_ledger_failure(ledger);
+}
+
 static bool poll_all(mu_ledger *ledger, goal wanted) {
-    bool moved = false;
+    bool moved =
+        MU_UNLIKELY(has_verdict_to_fetch(ledger)) && ledger->health.poll(ledger->health.self);
     if (mu_lock_try(&ledger->lock)) {
-        moved = poll_burst(ledger, wanted);
+        moved |= poll_burst(ledger, wanted);
         mu_ledger_unlock(ledger);
     } else {
         mu_cpu_relax();

@@ -20,6 +20,8 @@ typedef struct mu_failure_state {
     _Atomic uint32_t own_flag;
     /* Set by any rank of this machine. It is `own_flag` until there is shared memory. */
     _Atomic(_Atomic uint32_t *) machine_flag;
+    /* Set without the lock: the control plane has a verdict, which a waiter may fetch. */
+    _Atomic bool is_announced;
     int64_t suspected_ns; /* 0: no suspicion */
     mu_verdict suspicion;
     mu_verdict verdict;
