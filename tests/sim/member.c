@@ -12,10 +12,10 @@ sim_actor *sim_actor_at(const sim_group *group, int rank) {
 }
 
 sim_group *sim_group_for(const sim_member *parent, mu_child_kind kind, uint64_t number, int color,
-                         const int *parent_ranks, int size, const mu_peer_info *joiner) {
+                         const int *parent_ranks, int size, const mu_peer_info *joiners) {
     uint64_t origin = number * 16 + kind * 4 + color;
     uint64_t digest =
-        mu_hash_bytes(joiner ? joiner->endpoint : 0, parent_ranks, size * sizeof *parent_ranks);
+        mu_hash_bytes(joiners ? joiners->endpoint : 0, parent_ranks, size * sizeof *parent_ranks);
     for (sim_group *known = world.groups; known; known = known->next) {
         if (known->parent == parent->group && known->origin == origin && known->digest == digest)
             return known;
@@ -34,8 +34,8 @@ sim_group *sim_group_for(const sim_member *parent, mu_child_kind kind, uint64_t 
         if (parent_ranks[rank] >= 0) {
             *info = parent->group->peers[parent_ranks[rank]];
             info->endpoint = mu_child_endpoint(info->endpoint, kind, number);
-        } else if (joiner) {
-            *info = *joiner;
+        } else if (joiners) {
+            *info = joiners[group->joiners++];
         }
     }
     for (const sim_group *known = world.groups; known; known = known->next) {

@@ -240,12 +240,12 @@ static bool take_step(sim_actor *actor) {
 
 /* ---- Split and grow ---- */
 
-static sim_group *grown_group(const sim_member *member, const mu_peer_info *joiner) {
+static sim_group *grown_group(const sim_member *member, const mu_peer_info *joiners, int count) {
     int size = member->control.size;
-    for (int rank = 0; rank <= size; rank++)
+    for (int rank = 0; rank < size + count; rank++)
         world.ranks[rank] = rank < size ? rank : -1;
     return sim_group_for(member, MU_CHILD_OF_CHANGE, member->actor->child_number, 0, world.ranks,
-                         size + (joiner != NULL), joiner);
+                         size + count, count ? joiners : NULL);
 }
 
 static void tell_joiner(void *process) {
@@ -253,21 +253,23 @@ static void tell_joiner(void *process) {
         sim_leave(process);
 }
 
-/* Rank 0 takes the first joiner that waits, or else grows by nobody. */
+/* Rank 0 takes the first joiners that wait, which may be none. */
 static bool admit(sim_actor *actor) {
     mu_control *control = &actor->member->control;
-    sim_actor *joiner = &world.actors[world.first_size];
-    while (joiner < world.actors + world.actor_count &&
-           (joiner->state != SIM_APPLYING || joiner->welcome))
-        joiner++;
-    bool has_joiner = joiner < world.actors + world.actor_count;
-    if (has_joiner) {
+    mu_peer_info infos[SIM_MOST_JOINERS_PER_GROW];
+    int count = 0;
+    for (int i = world.first_size; i < world.actor_count && count < world.joiners_per_grow; i++) {
+        if (world.actors[i].state == SIM_APPLYING && !world.actors[i].welcome)
+            infos[count++] = world.actors[i].child;
+    }
+    for (int i = 0; i < count; i++) {
+        sim_actor *joiner = &world.actors[infos[i].machine];
         joiner->process->is_excused |= actor->process->is_excused && !world.needs_majority;
-        joiner->welcome = grown_group(actor->member, &joiner->child);
+        joiner->welcome = grown_group(actor->member, infos, count);
         sim_at(world.now + sim_between(50 * MU_US, 2 * MU_MS), tell_joiner, joiner->process);
     }
     mu_change_grow(control, actor->call_ends_ns);
-    mu_change_name_joiners(control, has_joiner ? &joiner->child : NULL, has_joiner);
+    mu_change_name_joiners(control, infos, count);
     return enter(actor, SIM_CHANGING);
 }
 
@@ -299,7 +301,7 @@ static bool finish_change(sim_actor *actor) {
         return recover(actor);
     if (actor->step == SIM_GROW) {
         world.result.grows++;
-        return move_to(actor, grown_group(member, joiners->length ? (void *)joiners->data : NULL));
+        return move_to(actor, grown_group(member, (void *)joiners->data, (int)(joiners->length / sizeof(mu_peer_info))));
     }
     int color = actor->choice.color;
     int count = mu_split_members(actor->choices, control->size, color, world.ranks);
@@ -316,7 +318,7 @@ static bool finish_change(sim_actor *actor) {
 static bool seek_admission(sim_actor *actor) {
     actor->member = create_child(actor, actor->welcome);
     actor->call_ends_ns = now_of(actor) + world.timeout_ns;
-    mu_change_await_admission(&actor->member->control, actor->welcome->size - 1,
+    mu_change_await_admission(&actor->member->control, actor->welcome->size - actor->welcome->joiners,
                               actor->call_ends_ns);
     return enter(actor, SIM_JOINING);
 }

@@ -27,7 +27,7 @@ static void draw_job(void) {
     world.script_length = (int)sim_below(SIM_MOST_STEPS);
     for (int i = 0; i < world.script_length; i++) {
         world.script[i] = sim_below(sim_below(2) ? SIM_STEP_KINDS : SIM_GROW + 1);
-        joiners += world.script[i] == SIM_GROW && sim_below(8) > 0;
+        joiners += world.script[i] == SIM_GROW && sim_below(8) > 0 ? world.joiners_per_grow : 0;
     }
     sim_create(processes, sim_below(8) ? -1 : (int)sim_below(processes), joiners);
     sim_faults_draw();
@@ -37,6 +37,7 @@ static void draw_job(void) {
 
 sim_result sim_run(uint64_t seed) {
     world = (sim_world){.random = seed * UINT64_C(0x2545f4914f6cdd1d)};
+    world.joiners_per_grow = seed % 2 ? 1 : 1 + (int)(seed / 2 % SIM_MOST_JOINERS_PER_GROW);
     draw_job();
     while (is_anybody_running() && world.now < DEADLINES_PER_RUN * world.timeout_ns &&
            sim_next_event()) {

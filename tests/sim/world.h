@@ -42,6 +42,7 @@ typedef struct sim_group {
     uint64_t origin; /* the call of the parent's that made it */
     uint64_t digest; /* of its members */
     int size;
+    int joiners;         /* its last ranks */
     mu_peer_info *peers; /* `machine` is the actor's number */
     int step_count;      /* of the job's script, that came before it */
     int steps_taken;     /* by its fastest rank */
@@ -123,6 +124,8 @@ typedef struct sim_fault {
     bool is_armed, has_begun, is_active;
 } sim_fault;
 
+enum { SIM_MOST_JOINERS_PER_GROW = 4 };
+
 typedef struct sim_world {
     uint64_t random;
     int64_t now;
@@ -131,7 +134,7 @@ typedef struct sim_world {
     mu_list connections;
     sim_result result;
 
-    int process_count, actor_count, first_size;
+    int process_count, actor_count, first_size, joiners_per_grow;
     sim_process *processes;
     sim_actor *actors;
     sim_group *groups;
@@ -196,9 +199,9 @@ int64_t sim_latency(int from, int to);
 /* ---- member.c: stands in for src/health/, the ledger and the data path ---- */
 
 /* The group with that origin and those members, which is made if need be. `parent_ranks` has -1 for
- * the joiner. */
+ * each of the joiners, which come last. */
 sim_group *sim_group_for(const sim_member *parent, mu_child_kind kind, uint64_t number, int color,
-                         const int *parent_ranks, int size, const mu_peer_info *joiner);
+                         const int *parent_ranks, int size, const mu_peer_info *joiners);
 sim_actor *sim_actor_at(const sim_group *group, int rank);
 sim_member *sim_member_open(sim_actor *actor, sim_group *group);
 void sim_member_post(sim_member *member, mu_signature signature, int64_t timeout_ns);
