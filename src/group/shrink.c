@@ -1,5 +1,6 @@
 /* Going on without the ranks that were lost. */
 #include "base/clock.h"
+#include "base/log.h"
 #include "group/group.h"
 #include "group/mixed.h"
 
@@ -40,10 +41,18 @@ muster_status muster_group_shrink(muster_group *group, int min_size, muster_grou
     if (min_size < 0 || min_size > group->ledger.size)
         return mu_error(MUSTER_ERR_INVALID, "min_size %d cannot be met by a group of %d", min_size,
                         group->ledger.size);
+    int rank = mu_ledger_own_job_rank(&group->ledger);
+    mu_log(MUSTER_LOG_DEBUG, "rank %d: shrink on group %s: called, min_size %d", rank,
+           group->ledger.label, min_size);
     muster_status status = shrink(group, min_size, &roster, survivors);
     mu_roster_free(&roster);
     mu_ledger_await_buffers(&group->ledger);
-    if (status != MUSTER_OK)
-        mu_error_set("cannot shrink group %s: %s", group->ledger.label, muster_last_error());
+    if (status == MUSTER_OK) {
+        mu_log(MUSTER_LOG_DEBUG, "rank %d: shrink on group %s: done, to size %d", rank,
+               group->ledger.label, muster_group_size(*survivors));
+        return MUSTER_OK;
+    }
+    mu_error_set("cannot shrink group %s: %s", group->ledger.label, muster_last_error());
+    mu_log(MUSTER_LOG_DEBUG, "rank %d: %s", rank, muster_last_error());
     return status;
 }

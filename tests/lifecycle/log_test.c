@@ -117,10 +117,14 @@ static void make_some_calls(const char *level) {
     setenv("MUSTER_LOG", level, 1);
     muster_set_log(keep_line, &text);
     muster_group *group = job_open(MUSTER_OPTIONS(.name = "a\nb"));
+    muster_group *survivors = NULL;
     muster_work *work = NULL;
     CHECK_OK(muster_reduce(group, data, data, 3, MUSTER_F32, MUSTER_MAX, 0, NULL));
     CHECK_OK(muster_recv(group, data, 2, MUSTER_F32, 0, MUSTER_CALL(.tag = 7, .work = &work)));
+    CHECK_STATUS(muster_send(group, data, 1, MUSTER_F32, 5, NULL), MUSTER_ERR_INVALID);
     CHECK_OK(muster_group_abort(group, NULL));
+    CHECK_OK(muster_group_shrink(group, 1, &survivors));
+    muster_group_close(survivors);
     muster_work_release(work);
     muster_group_close(group);
     muster_set_log(NULL, NULL);
@@ -135,5 +139,6 @@ TEST(the_debug_level_traces_each_call) {
                "reduce #1 on group \"a\\nb\": done after ",
                "recv #1 from rank 0 (tag 7) on group \"a\\nb\": posted, 2 x f32, host buffers\n",
                "recv #1 from rank 0 (tag 7) on group \"a\\nb\": failed after ",
-               "group \"a\\nb\" has closed\n");
+               "refused: send on group \"a\\nb\", rank 0: the peer is rank 5",
+               "shrink on group \"a\\nb\": done, to size 1\n", "group \"a\\nb\" has closed\n");
 }
