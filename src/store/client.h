@@ -39,6 +39,10 @@ struct mu_client {
     int fd;
     bool is_broken; /* it can only be closed */
     bool is_lost;   /* broken, because the other end hung up */
+    /* PyTorch's store without libuv wakes nobody who waits for a key that compare_set makes. With
+     * this, an empty append follows, which does. It has no reply, so it could bring back a key that
+     * its owner removes by another client. */
+    bool wakes_waiters;
     mu_client *next_idle;
 };
 

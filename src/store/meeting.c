@@ -104,6 +104,7 @@ muster_status mu_meeting_set(mu_rendezvous *rendezvous, mu_key key, mu_bytes val
 muster_status mu_meeting_swap(mu_rendezvous *rendezvous, mu_key key, mu_bytes expected,
                               mu_bytes desired, mu_buffer *value) {
     value->length = 0;
+    rendezvous->client->wakes_waiters = true;
     return rendezvous->client->calls->compare_set(rendezvous->client, key.text, expected, desired,
                                                   value);
 }

@@ -180,7 +180,14 @@ static muster_status compare_set(mu_client *client, const char *key, mu_bytes ex
     mu_put_string(request, expected);
     mu_put_string(request, desired);
     MU_TRY(send_request(client));
-    return receive_string(client, false, value);
+    MU_TRY(receive_string(client, false, value));
+    bool has_made_key = expected.length == 0 && desired.length > 0 &&
+                        value->length == desired.length &&
+                        memcmp(value->data, desired.data, desired.length) == 0;
+    if (!has_made_key || !client->wakes_waiters)
+        return MUSTER_OK;
+    mu_put_string(put_keyed(client, MU_STORE_APPEND, key), (mu_bytes){"", 0});
+    return send_request(client);
 }
 
 static muster_status remove_key(mu_client *client, const char *key) {
