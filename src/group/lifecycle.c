@@ -98,7 +98,8 @@ muster_status muster_group_abort(muster_group *group, const char *reason) {
     mu_verdict verdict = {.status = MUSTER_ERR_ABORTED};
     mu_text text = MU_TEXT(verdict.text);
     MU_GROUP_GUARD(group);
-    mu_text_add(&text, "rank %d aborted the group", mu_ledger_own_job_rank(&group->ledger));
+    mu_text_add_culprit(&text, &group->ledger, group->ledger.rank);
+    mu_text_add(&text, " aborted the group");
     if (reason) {
         mu_text_add(&text, ": ");
         mu_text_add_quoted(&text, reason);

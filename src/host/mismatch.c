@@ -16,9 +16,12 @@ void mu_fail_pair_mismatch(const mu_op *op, int sender, const mu_signature *sent
     bool tags_differ = sent->tag != expected->tag;
     if (mu_kinds[op->signature.kind].collective)
         mu_text_add_op(&subject, op);
-    mu_text_add(&text, "rank %d sent ", mu_ledger_job_rank(op->ledger, sender));
+    mu_text_add_culprit(&text, op->ledger, sender);
+    mu_text_add(&text, " sent ");
     add_data(&text, sent, tags_differ);
-    mu_text_add(&text, ", but rank %d expected ", mu_ledger_own_job_rank(op->ledger));
+    mu_text_add(&text, ", but ");
+    mu_text_add_culprit(&text, op->ledger, op->ledger->rank);
+    mu_text_add(&text, " expected ");
     add_data(&text, expected, tags_differ);
     if (tags_differ)
         mu_text_add(&text, "; GPU transfers between two ranks pair up in the order of posting");

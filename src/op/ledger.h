@@ -105,6 +105,13 @@ static inline int mu_ledger_own_job_rank(const mu_ledger *ledger) {
     return mu_ledger_job_rank(ledger, ledger->rank);
 }
 
+/* "rank 3", or "rank 3 (group rank 1)". */
+static inline void mu_text_add_culprit(mu_text *text, const mu_ledger *ledger, int rank) {
+    mu_text_add(text, "rank %d", mu_ledger_job_rank(ledger, rank));
+    if (mu_ledger_job_rank(ledger, rank) != rank)
+        mu_text_add(text, " (group rank %d)", rank);
+}
+
 /* As mu_text_add_call does. */
 static inline void mu_text_add_op(mu_text *text, const mu_op *op) {
     mu_text_add_call(text, &op->signature, op->sequence, mu_ledger_job_rank(op->ledger, op->peer));

@@ -92,9 +92,11 @@ static void expose(muster_group *group) {
 /* ---- Judging errors ---- */
 
 /* The victim is "rank N" with the N that it has in the group that failed. */
+/* By its rank in the group. In a split, the last two match that within "(group rank N...)". */
 static bool names_victim(const team *failed, const char *error) {
-    static const char *const sequels[] = {" (host", " aborted",          " died", " never", " of ",
-                                          " hosts", ", which is to host"};
+    static const char *const sequels[] = {
+        " (host", " aborted",           " died",  " never", " of ",
+        " hosts", ", which is to host", ", host", ")"};
     for (int rank = 0; rank < muster_group_size(failed->group); rank++) {
         for (size_t i = 0; i < MU_LENGTH(sequels) && failed->first_ranks[rank] == run.victim; i++) {
             char name[64];

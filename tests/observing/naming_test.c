@@ -67,7 +67,7 @@ RANKS_TEST(a_death_and_the_shrinks_after_it, 4) {
         if (rank == 3)
             CHECK_OK(muster_group_abort(smaller_part, NULL));
         CHECK_ERROR(muster_barrier(smaller_part, NULL), MUSTER_ERR_ABORTED, "group \"workers\"",
-                    "rank 3 aborted");
+                    "rank 3 (group rank 1) aborted");
     }
     CHECK_OK(muster_group_shrink(world, 3, &smaller_world));
     if (rank == 3)
