@@ -141,6 +141,9 @@ typedef struct muster_options {
  * within 50 ms. Either way, call muster_work_wait_stream next. This is a call without a handle in
  * two steps, so that the caller can bound the wait between them. */
 #define MUSTER_IN_STREAM 2u
+/* muster_call.flags, for a lone receive into host memory: the sender's count may be smaller. The
+ * rest of the buffer is left as it is. */
+#define MUSTER_ACCEPT_FEWER 4u
 
 /* NULL means: return when done (host), or when on the default stream (GPU). */
 typedef struct muster_call {
@@ -150,7 +153,7 @@ typedef struct muster_call {
     int64_t timeout_ms; /* this operation's deadline, counted from the call */
     int tag;            /* send and recv; not negative */
     int *source;        /* recv: who sent; the operation's, like a buffer, until it is over */
-    uint32_t flags;     /* MUSTER_HOST_BUFFERS, MUSTER_IN_STREAM */
+    uint32_t flags;     /* MUSTER_HOST_BUFFERS, MUSTER_IN_STREAM, MUSTER_ACCEPT_FEWER */
 } muster_call;
 
 /* For a variable, in C and C++: muster_call call = MUSTER_CALL_INIT; call.tag = 7; */

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "group/mixed.h"
 
 #include <stdlib.h>
@@ -16,7 +17,7 @@
 
 static muster_status read_call(const muster_group *group, const muster_call *call, mu_op *op) {
     mu_kind kind = op->signature.kind;
-    REFUSE_IF(call->flags & ~(MUSTER_HOST_BUFFERS | MUSTER_IN_STREAM),
+    REFUSE_IF(call->flags & ~(MUSTER_HOST_BUFFERS | MUSTER_IN_STREAM | MUSTER_ACCEPT_FEWER),
               "flags 0x%x hold an unknown one", call->flags);
     REFUSE_IF(call->timeout_ms < 0, "timeout_ms is negative");
     REFUSE_IF(call->tag != 0 && !mu_kind_is_transfer(kind), "only a lone send or recv takes a tag");
@@ -30,6 +31,9 @@ static muster_status read_call(const muster_group *group, const muster_call *cal
     op->device.in_stream = call->flags & MUSTER_IN_STREAM;
     REFUSE_IF(op->device.in_stream && !(op->has_handle && mu_op_on_device(op)),
               "MUSTER_IN_STREAM is for device memory, with a work handle");
+    op->accepts_fewer = call->flags & MUSTER_ACCEPT_FEWER;
+    REFUSE_IF(op->accepts_fewer && (kind != MU_RECV || mu_op_on_device(op)),
+              "MUSTER_ACCEPT_FEWER is for a lone recv into host memory");
     op->source = call->source;
     op->stream = call->stream;
     op->timeout_ns = call->timeout_ms ? mu_ms_to_ns(call->timeout_ms) : group->ledger.timeout_ns;
@@ -181,9 +185,11 @@ muster_status mu_describe(muster_group *group, const mu_arguments *arguments,
     if (MU_LIKELY(status == MUSTER_OK))
         return MUSTER_OK;
     free(op->in_starts);
-    if (status < MUSTER_ERR_MISMATCH)
-        mu_error_set("%s%s on group %s, rank %d: %s", mu_kinds[arguments->kind].name,
-                     arguments->uneven ? "_v" : "", group->ledger.label,
-                     mu_ledger_own_job_rank(&group->ledger), muster_last_error());
+    if (status >= MUSTER_ERR_MISMATCH)
+        return status;
+    mu_error_set("%s%s on group %s, rank %d: %s", mu_kinds[arguments->kind].name,
+                 arguments->uneven ? "_v" : "", group->ledger.label,
+                 mu_ledger_own_job_rank(&group->ledger), muster_last_error());
+    mu_log(MUSTER_LOG_DEBUG, "refused: %s", muster_last_error());
     return status;
 }

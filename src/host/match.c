@@ -200,7 +200,8 @@ static MU_COLD void report_step_mismatch(mu_match *match, const mu_message *mess
     mu_fail_pair_mismatch(op, message->peer, &sent, &expected);
 }
 
-static inline bool agrees(mu_match *match, const mu_message *message, const mu_frame *frame) {
+/* Shortens a receive that accepts fewer elements to what was sent. */
+static inline bool agrees(mu_match *match, mu_message *message, const mu_frame *frame) {
     const mu_signature *sent = &frame->signature;
     const mu_signature *expected = &message->op->signature;
     bool same_size = frame->size == message->bytes;
@@ -213,6 +214,11 @@ static inline bool agrees(mu_match *match, const mu_message *message, const mu_f
     if (same_size && sent->count == expected->count && sent->dtype == expected->dtype &&
         sent->tag == expected->tag)
         return true;
+    if (message->op->accepts_fewer && sent->dtype == expected->dtype &&
+        frame->size < message->bytes) {
+        message->bytes = frame->size;
+        return true;
+    }
     mu_fail_pair_mismatch(message->op, message->peer, sent, expected);
     return false;
 }

@@ -37,7 +37,8 @@ struct muster_work {
     mu_signature signature;
     int peer;
     bool has_handle;
-    const char *in; /* NULL where this rank has none; a broadcast's root has in == out */
+    bool accepts_fewer; /* MUSTER_ACCEPT_FEWER */
+    const char *in;     /* NULL where this rank has none; a broadcast's root has in == out */
     char *out;
     /* If uneven: size + 1 element offsets for each side, in one allocation that the first owns. */
     size_t *in_starts;

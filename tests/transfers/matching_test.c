@@ -55,6 +55,28 @@ TEST(another_count_is_a_mismatch_and_nothing_is_written) {
     }
 }
 
+RANKS_TEST(a_receive_may_accept_fewer_elements_but_not_more, 2) {
+    enum { ROOM = 4 * MU_MIB };
+    muster_group *group = job_open(NULL);
+    muster_call fewer = *MUSTER_CALL(.flags = MUSTER_ACCEPT_FEWER);
+    char *data = test_alloc(ROOM);
+    CHECK_ERROR(muster_barrier(group, &fewer), MUSTER_ERR_INVALID, "lone recv");
+    for (size_t i = 0; i < MU_LENGTH(sizes); i++) {
+        test_fill(data + sizes[i], ROOM - sizes[i], rank);
+        test_fill(data, sizes[i], rank);
+        CHECK_OK(rank == 0 ? muster_send(group, data, sizes[i], MUSTER_U8, 1, NULL)
+                           : muster_recv(group, data, ROOM, MUSTER_U8, 0, &fewer));
+        CHECK(test_holds(data, sizes[i], 0));
+        CHECK(test_holds(data + sizes[i], ROOM - sizes[i], rank));
+    }
+    CHECK_OK(muster_barrier(group, NULL));
+    CHECK_ERROR(rank == 0 ? muster_send(group, data, ROOM, MUSTER_U8, 1, NULL)
+                          : muster_recv(group, data, ROOM - 1, MUSTER_U8, 0, &fewer),
+                MUSTER_ERR_MISMATCH, "rank 0 sent", "rank 1 expected");
+    CHECK_STATUS(muster_group_close(group), MUSTER_ERR_MISMATCH);
+    free(data);
+}
+
 RANKS_TEST(tags_match_out_of_order_at_every_size, 2) {
     muster_group *group = job_open(NULL);
     char *data[MU_LENGTH(sizes)];
