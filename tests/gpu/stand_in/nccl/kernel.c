@@ -131,10 +131,10 @@ static bool step(void *arg) {
     if (comm->running && comm->running != p)
         return false;
     if (!comm->running && p->is_slow)
-        p->began = mu_now();
+        p->began = mu_read_clock(CLOCK_MONOTONIC);
     comm->running = p;
     bool aborted = comm->stop;
-    if (p->is_slow && !aborted && mu_now() - p->began < SLOW_LINK_NS)
+    if (p->is_slow && !aborted && mu_read_clock(CLOCK_MONOTONIC) - p->began < SLOW_LINK_NS)
         return false;
     if (!push_all(p, aborted) && !aborted)
         return false;

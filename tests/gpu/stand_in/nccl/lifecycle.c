@@ -28,7 +28,8 @@ static location locate(const mu_nccl_id *id) {
 }
 
 static void make_id(mu_nccl_id *id) {
-    location where = {getpid(), memfd_create("stand-in", MFD_CLOEXEC), mu_now()};
+    location where = {getpid(), memfd_create("stand-in", MFD_CLOEXEC),
+                      mu_read_clock(CLOCK_MONOTONIC)};
     if (where.fd < 0 || ftruncate(where.fd, sizeof(segment)) != 0 ||
         write(where.fd, &where.nonce, sizeof where.nonce) != sizeof where.nonce)
         stand_in_die("no shared memory can be made");
