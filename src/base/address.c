@@ -34,6 +34,11 @@ bool mu_address_is_loopback(const mu_address *address) {
     return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
+bool mu_address_is_wildcard(const mu_address *address) {
+    return is_v6(address) ? IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr)
+                          : address->v4.sin_addr.s_addr == htonl(INADDR_ANY);
+}
+
 socklen_t mu_address_length(const mu_address *address) {
     return is_v6(address) ? sizeof address->v6 : sizeof address->v4;
 }

@@ -18,6 +18,7 @@ mu_address mu_address_loopback(void);
 /* Digits alone, as in "10.0.0.1" or "fe80::1%eth0". The port is 0. */
 bool mu_address_parse(const char *host, mu_address *address);
 bool mu_address_is_loopback(const mu_address *address);
+bool mu_address_is_wildcard(const mu_address *address);
 socklen_t mu_address_length(const mu_address *address);
 int mu_address_port(const mu_address *address);
 void mu_address_set_port(mu_address *address, int port);

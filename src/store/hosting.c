@@ -61,8 +61,14 @@ static void listen_at(listeners *set, mu_address address, mu_endpoint *endpoint)
         mu_endpoint_set_port(endpoint, mu_address_port(&address));
 }
 
+/* IPv6's socket usually serves IPv4 too, and the second one is then refused. */
+static const mu_addresses everywhere = {
+    .list = {{.v6 = {.sin6_family = AF_INET6}}, {.v4 = {.sin_family = AF_INET}}}, .count = 2};
+
 static muster_status listen_on_tcp(listeners *set, mu_endpoint *endpoint,
                                    const mu_addresses *addresses, const char *interface) {
+    if (addresses->listens_everywhere)
+        addresses = &everywhere;
     /* If the address that clients try first is taken, serving a later one would split the job. */
     for (int i = 0; i < addresses->count && (set->count > 0 || set->failure != EADDRINUSE); i++)
         listen_at(set, addresses->list[i], endpoint);

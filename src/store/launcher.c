@@ -83,6 +83,11 @@ static const mu_launcher_kind *detect(void) {
     return value_of(kinds[TORCHRUN].size) ? &kinds[TORCHRUN] : NULL;
 }
 
+/* Kubernetes' operators then set the rank and the size, and nothing about ranks of one machine. */
+static bool is_one_pod_for_each_rank(const mu_launcher_kind *kind) {
+    return value_of("KUBERNETES_SERVICE_HOST") && !value_of(kind->local_rank);
+}
+
 muster_status mu_launcher_read(mu_launcher *launcher) {
     const mu_launcher_kind *kind = detect();
     mu_place place = {.size = 1};
@@ -97,7 +102,10 @@ muster_status mu_launcher_read(mu_launcher *launcher) {
     MU_TRY(read_number(kind->rank, 0, place.size - 1, &place.rank));
     place.local_rank = place.rank;
     MU_TRY(read_number(kind->local_rank, 0, MU_LARGEST_WORLD, &place.local_rank));
-    *launcher = (mu_launcher){kind, place, holds_number(kind->local_size, place.size, place.size)};
+    bool is_on_one_machine = holds_number(kind->local_size, place.size, place.size);
+    bool tells = value_of(kind->local_size) || is_one_pod_for_each_rank(kind);
+    *launcher = (mu_launcher){kind, place, is_on_one_machine,
+                              tells && !is_on_one_machine && place.size > 1};
     return MUSTER_OK;
 }
 

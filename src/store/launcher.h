@@ -11,7 +11,8 @@ enum { MU_LARGEST_WORLD = 1 << 20 };
 typedef struct mu_launcher {
     const struct mu_launcher_kind *kind; /* NULL: there is none, and the place is rank 0 of 1 */
     mu_place place;
-    bool is_on_one_machine; /* false if it is not known */
+    bool is_on_one_machine; /* both are false if it is not known */
+    bool is_on_several_machines;
 } mu_launcher;
 
 typedef struct mu_launcher_store {

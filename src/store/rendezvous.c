@@ -61,6 +61,19 @@ static muster_status find_store(const mu_rendezvous *rendezvous, const muster_op
     return mu_launcher_find_store(launcher, store);
 }
 
+/* PyTorch's store listens everywhere whatever it is called, so jobs of several machines get away
+ * with "localhost" on the first. It takes a sign of such a job to leave loopback. */
+static void choose_reach(mu_rendezvous *rendezvous, const mu_launcher *launcher) {
+    mu_site *site = &rendezvous->site;
+    mu_own_name name = mu_classify_name(site->endpoint.name);
+    if (site->endpoint.kind != MU_TCP_STORE || name == MU_NO_OWN_NAME ||
+        rendezvous->has_derived_address)
+        return;
+    bool is_on_one = launcher->is_on_one_machine && rendezvous->place.size <= launcher->place.size;
+    bool has_sign = launcher->is_on_several_machines || name == MU_WILDCARD || *site->interface;
+    mu_site_set_reach(site, has_sign && !is_on_one);
+}
+
 static muster_status choose_store(mu_rendezvous *rendezvous, const muster_options *options,
                                   const mu_settings *settings, const mu_launcher *launcher) {
     mu_launcher_store store = {0};
@@ -74,6 +87,7 @@ static muster_status choose_store(mu_rendezvous *rendezvous, const muster_option
     rendezvous->is_hosted_by_a_rank = is_socket && !store.is_hosted_by_launcher;
     rendezvous->has_derived_address = store.job && store.endpoint.kind == MU_TCP_STORE;
     rendezvous->needs_roll_call = store.outlives_restarts;
+    choose_reach(rendezvous, launcher);
     /* The length keeps a name with slashes from reading as another name's key. */
     const char *name = options->name ? options->name : "";
     snprintf(rendezvous->prefix, sizeof rendezvous->prefix,

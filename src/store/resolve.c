@@ -86,12 +86,24 @@ static muster_status await_lookup(lookup *job, mu_patience patience, mu_addresse
     return MUSTER_OK;
 }
 
+mu_own_name mu_classify_name(const char *host) {
+    mu_address address;
+    if (strcasecmp(host, "localhost") == 0)
+        return MU_LOCALHOST;
+    return mu_address_parse(host, &address) && mu_address_is_wildcard(&address) ? MU_WILDCARD
+                                                                                : MU_NO_OWN_NAME;
+}
+
+mu_addresses mu_loopback_addresses(void) {
+    mu_addresses addresses = {0};
+    add_numeric("127.0.0.1", &addresses);
+    add_numeric("::1", &addresses);
+    return addresses;
+}
+
 muster_status mu_resolve(const char *host, mu_patience patience, mu_addresses *addresses) {
-    *addresses = (mu_addresses){0};
-    if (strcasecmp(host, "localhost") == 0) {
-        add_numeric("127.0.0.1", addresses);
-        add_numeric("::1", addresses);
-    }
+    *addresses =
+        mu_classify_name(host) == MU_LOCALHOST ? mu_loopback_addresses() : (mu_addresses){0};
     if (addresses->count > 0 || add_numeric(host, addresses))
         return MUSTER_OK;
     lookup *job = calloc(1, sizeof *job);

@@ -13,7 +13,15 @@ typedef struct mu_addresses {
     /* The name is this machine's and leads to loopback here, as in Debian's /etc/hosts. Other
      * machines know it by another address. */
     bool is_loopback_alias;
+    bool listens_everywhere; /* when it is hosted; the list is then only for dialling */
 } mu_addresses;
+
+/* What every machine calls itself, and so no other can use: "localhost", "0.0.0.0" or "::". */
+typedef enum mu_own_name { MU_NO_OWN_NAME, MU_LOCALHOST, MU_WILDCARD } mu_own_name;
+
+mu_own_name mu_classify_name(const char *host);
+/* 127.0.0.1 and ::1. */
+mu_addresses mu_loopback_addresses(void);
 
 /* Numbers and "localhost" cause no look-up. MUSTER_PENDING, with the reason as the last error,
  * means that the name does not resolve at present. */

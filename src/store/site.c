@@ -21,6 +21,12 @@ void mu_site_init(mu_site *site, const mu_endpoint *endpoint, const mu_settings 
     memcpy(site->interface, settings->interface, sizeof site->interface);
 }
 
+void mu_site_set_reach(mu_site *site, bool serves_other_machines) {
+    site->addresses = mu_loopback_addresses();
+    site->addresses.is_loopback_alias = serves_other_machines;
+    site->addresses.listens_everywhere = serves_other_machines && !*site->interface;
+}
+
 void mu_site_copy(mu_site *copy, const mu_site *site) {
     *copy = *site;
     copy->hosted = mu_hosted_retain(site->hosted);

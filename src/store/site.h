@@ -16,6 +16,9 @@ typedef struct mu_site {
 } mu_site;
 
 void mu_site_init(mu_site *site, const mu_endpoint *endpoint, const mu_settings *settings);
+/* For a store whose name is this machine's own (see mu_own_name), before it is reached: says
+ * whether other machines, which call it something else, use it too. */
+void mu_site_set_reach(mu_site *site, bool serves_other_machines);
 /* The same store. A hosted one lasts as long as the copy. */
 void mu_site_copy(mu_site *copy, const mu_site *site);
 /* Lets go of a file; the site can be connected to again. Both keep the last error. */
