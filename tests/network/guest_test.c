@@ -14,8 +14,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define NO_UCX "/nonexistent/libucp.so.0"
-
 typedef struct process_state {
     void (*handlers[NSIG])(int);
     void *signal_stack;
@@ -78,15 +76,15 @@ static void check_stdout_is_empty(void) {
     CHECK_EQ(written.st_size, 0);
 }
 
-MACHINES_TEST(its_complaints_go_into_the_error_and_not_to_stdout, "ab") {
-    int32_t value = 0;
+MACHINES_TEST(its_complaints_go_into_the_warning_and_not_to_stdout, "ab") {
     capture_stdout();
+    machines_keep_warnings();
     setenv("UCX_NET_DEVICES", "no-such-device", 1);
     muster_group *group = job_open(NULL);
+    check_sum(group, 1);
+    CHECK_OK(muster_group_close(group));
     job_sync();
-    CHECK_ERROR(muster_all_reduce(group, &value, &value, 1, MUSTER_I32, MUSTER_SUM, NULL),
-                MUSTER_ERR_SYSTEM, "UCX cannot", "UCX_NET_DEVICES");
-    muster_group_close(group);
+    CHECK_TEXT(machines_warnings(), "UCX cannot", "UCX_NET_DEVICES");
     check_stdout_is_empty();
 }
 
@@ -120,38 +118,16 @@ MACHINES_TEST(a_child_forked_while_it_runs_is_told_so, "ab") {
     CHECK_OK(muster_group_close(group));
 }
 
-static void live_without_ucx(int rank) {
-    char text[64];
-    muster_group *group = job_open(NULL), *machine = NULL;
-    CHECK_TEXT(muster_group_transport(group, (rank + 1) % 4), "none");
-    CHECK_OK(muster_barrier(group, NULL));
-    CHECK_OK(muster_group_split(group, rank % 2, 0, &machine));
-    check_sum(machine, 1000);
-    CHECK_OK(muster_group_close(machine));
-    CHECK_OK(muster_broadcast(group, NULL, 0, MUSTER_U8, 0, NULL));
-    job_sync();
-    CHECK_ERROR(muster_broadcast(group, text, 1, MUSTER_U8, 0, NULL), MUSTER_ERR_SYSTEM,
-                "cannot load UCX", NO_UCX, "install UCX 1.13 or later", "MUSTER_UCX_LIBRARY");
-    CHECK_STATUS(muster_group_close(group), MUSTER_ERR_SYSTEM);
-    CHECK_ERROR(muster_probe("ucx", text, sizeof text), MUSTER_ERR_SYSTEM, "install UCX");
-}
-
-TEST(without_it_only_data_between_machines_fails) {
-    setenv("MUSTER_UCX_LIBRARY", NO_UCX, 1);
-    machines_run("abab", live_without_ucx);
-}
-
-MACHINES_TEST(a_peer_without_it_is_named, "ab") {
-    char byte = 0;
-    if (rank == 1)
-        setenv("MUSTER_UCX_LIBRARY", "libm.so.6", 1);
-    muster_group *group = job_open(NULL);
-    CHECK_OK(muster_barrier(group, NULL));
-    job_sync();
-    CHECK_ERROR(rank == 0 ? muster_send(group, &byte, 1, MUSTER_U8, 1, NULL)
-                          : muster_recv(group, &byte, 1, MUSTER_U8, 0, NULL),
-                MUSTER_ERR_SYSTEM, "to rank 1: cannot load UCX", "libm.so.6 has no ucp_");
-    muster_group_close(group);
+/* Its CUDA module would start the driver. */
+MACHINES_TEST(it_loads_no_module_for_gpus, "a") {
+    const char *named = getenv("MUSTER_UCX_LIBRARY");
+    char text[256];
+    int (*get_option)(const char *name, char *value, size_t capacity);
+    CHECK_OK(muster_probe("ucx", text, sizeof text));
+    void *library = dlopen(named && *named ? named : "libucp.so.0", RTLD_NOW | RTLD_NOLOAD);
+    memcpy(&get_option, &(void *){dlsym(library, "ucs_global_opts_get_value")}, sizeof(void *));
+    get_option("MODULES", text, sizeof text);
+    CHECK_TEXT(text, "^cuda");
 }
 
 /* Rank 0 sends `to_last` elements to the last rank, and all other counts are 1. */
@@ -177,7 +153,7 @@ static void use_device_alone(int rank) {
 }
 
 TEST(gpu_calls_are_checked_without_it) {
-    setenv("MUSTER_UCX_LIBRARY", NO_UCX, 1);
+    setenv("MUSTER_UCX_LIBRARY", MACHINES_NO_UCX, 1);
     machines_run("aab", use_device_alone);
 }
 

@@ -1,4 +1,5 @@
-/* Under low limits UCX would abort the process or hang. The group fails instead, and says why. */
+/* Under low limits UCX would abort the process or hang. The group does without it, or fails,
+ * and says why. */
 #include "base/compiler.h"
 #include "collectives/sums.h"
 #include "network/machines.h"
@@ -30,9 +31,14 @@ static rlim_t address_space_in_use(void) {
     return strtoull(line, NULL, 10) * getpagesize();
 }
 
+static bool *used_ucx(void) {
+    return (bool *)job_shared() + JOB_SHARED_BYTES - 1;
+}
+
 static void sum_under_the_limit(int rank) {
     static int32_t data[300000];
     struct rlimit before;
+    machines_keep_warnings();
     muster_group *first = job_open(NULL), *group = first;
     if (has_context) {
         check_sum(first, 1000);
@@ -49,7 +55,7 @@ static void sum_under_the_limit(int rank) {
     if (status != MUSTER_OK)
         CHECK_ERROR(status, MUSTER_ERR_SYSTEM, "rank 1");
     if (rank == 1)
-        snprintf(job_shared(), JOB_SHARED_BYTES, "%s", status ? muster_last_error() : "");
+        *used_ucx() = status == MUSTER_OK && !strcmp(muster_group_transport(group, 0), "ucx");
     job_sync();
     if (has_context)
         muster_group_close(group);
@@ -57,28 +63,28 @@ static void sum_under_the_limit(int rank) {
     CHECK(setrlimit(resource, &before) == 0);
 }
 
-/* Raises the limit until the sum succeeds. The last refusal must name the cure. */
+/* Raises the limit until UCX carries the sum. The last warning must name the cure. */
 static void sweep(int limited, rlim_t step, const char *cure) {
     char refusal[2048] = "";
     machines_need_ucx();
     resource = limited;
     for (headroom = step;; headroom += step) {
         machines_run("ab", sum_under_the_limit);
-        if (!*(char *)job_shared())
+        if (*used_ucx())
             break;
-        snprintf(refusal, sizeof refusal, "%.2000s", (char *)job_shared());
+        snprintf(refusal, sizeof refusal, "%.2000s", machines_warnings());
         CHECK(headroom < 40 * step);
     }
     CHECK_TEXT(refusal, "UCX needs", cure);
 }
 
-TEST(too_few_descriptors_are_an_error) {
+TEST(too_few_descriptors_are_named) {
     sweep(RLIMIT_NOFILE, 2, "ulimit -n");
     has_context = true;
     sweep(RLIMIT_NOFILE, 4, "ulimit -n");
 }
 
-TEST(too_little_address_space_is_an_error) {
+TEST(too_little_address_space_is_named) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
     test_skip("a sanitizer cannot run under a limit on address space");
 #endif

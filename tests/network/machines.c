@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -33,6 +34,30 @@ void machines_run(const char *placement, void (*body)(int rank)) {
     rank_placement = placement;
     rank_body = body;
     job_run((int)strlen(placement), be_rank);
+}
+
+typedef struct warnings {
+    _Atomic size_t length;
+    char text[JOB_SHARED_BYTES / 2];
+} warnings;
+
+static void keep_warning(muster_log_level level, const char *line, void *arg) {
+    warnings *kept = arg;
+    size_t length = strlen(line);
+    if (level != MUSTER_LOG_WARN)
+        return;
+    size_t start = atomic_fetch_add(&kept->length, length + 1);
+    CHECK(start + length + 1 < sizeof kept->text);
+    memcpy(kept->text + start, line, length);
+    kept->text[start + length] = '\n';
+}
+
+void machines_keep_warnings(void) {
+    muster_set_log(keep_warning, job_shared());
+}
+
+const char *machines_warnings(void) {
+    return ((const warnings *)job_shared())->text;
 }
 
 static int is_ucp(struct dl_phdr_info *library, size_t size, void *arg) {

@@ -45,10 +45,18 @@ static int create_namespace(void) {
     return unshare(CLONE_NEWNET) == 0 ? open("/proc/self/ns/net", O_RDONLY) : -1;
 }
 
+static bool unshare_mounts(void) {
+    return unshare(CLONE_NEWNS) == 0 && mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0;
+}
+
+void namespaces_own_mounts(void) {
+    if (!unshare_mounts())
+        test_skip("mount namespaces are not permitted here");
+}
+
 /* UCX looks its devices up in sysfs, which shows those of the namespace that mounted it. */
 static bool mount_own_sysfs(void) {
-    return unshare(CLONE_NEWNS) == 0 && mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
-           mount("sysfs", "/sys", "sysfs", MS_RDONLY, NULL) == 0;
+    return unshare_mounts() && mount("sysfs", "/sys", "sysfs", MS_RDONLY, NULL) == 0;
 }
 
 static bool plug_in(int index) {
@@ -93,6 +101,10 @@ void namespaces_bridge(char machine) {
              machine - 'a' + 1));
 }
 
+void namespaces_add_useless_ipv4(char machine) {
+    CHECK(ip(machines[machine - 'a'], "address add 203.0.113.1/32 dev eth2\n"));
+}
+
 void namespaces_cut(char machine) {
     CHECK(ip(switches, "link set port%d-0 nomaster\n", machine - 'a'));
 }
@@ -112,4 +124,26 @@ uint64_t namespaces_bytes_sent(const char *interface) {
     }
     freeifaddrs(all);
     return bytes;
+}
+
+/* /dev is replaced whole, since a folder made in the real one would outlast the test. */
+static const char rdma_script[] =
+    "set -e; mount -t tmpfs none /sys/class; cd /sys/class\n"
+    "mkdir -p dev/infiniband dev/shm; touch dev/null; mount --bind /dev/null dev/null\n"
+    "mount --rbind dev /dev\n"
+    "for n in 0 1; do\n"
+    "  port=infiniband/mlx5_$n/ports/1; mkdir -p $port infiniband_verbs/uverbs$n\n"
+    "  echo mlx5_$n > infiniband_verbs/uverbs$n/ibdev; echo '400 Gb/sec (4X NDR)' > $port/rate\n"
+    "  if [ $n = 0 ]; then echo '1: DOWN'; else echo '4: ACTIVE'; fi > $port/state\n"
+    "done";
+
+void namespaces_pretend_rdma(void) {
+    namespaces_own_mounts();
+    CHECK_EQ(system(rdma_script), 0);
+}
+
+void namespaces_grant_rdma(int adapter) {
+    char path[64];
+    snprintf(path, sizeof path, "/dev/infiniband/uverbs%d", adapter);
+    CHECK(symlink("/dev/null", path) == 0);
 }

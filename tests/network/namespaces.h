@@ -15,10 +15,22 @@ void namespaces_create(char last);
 void namespaces_enter(char machine);
 /* Moves eth1's address to a bridge, br0, as on a host of virtual machines. */
 void namespaces_bridge(char machine);
+/* Gives eth2 an IPv4 address too, the same on every machine. */
+void namespaces_add_useless_ipv4(char machine);
 /* Unplugs the machine's eth0 at the switch, so that its packets vanish. */
 void namespaces_cut(char machine);
 void namespaces_heal(char machine);
 /* By this machine. */
 uint64_t namespaces_bytes_sent(const char *interface);
+
+/* ---- Without those machines. These skip the test if they are not permitted. ---- */
+
+/* What this process mounts from now on, only it and its children see. */
+void namespaces_own_mounts(void);
+/* Gives this process a sysfs with the adapters mlx5_0, whose port is down, and mlx5_1, and an empty
+ * /dev/infiniband, as in a pod. */
+void namespaces_pretend_rdma(void);
+/* Adds the adapter's device file. */
+void namespaces_grant_rdma(int adapter);
 
 #endif

@@ -12,7 +12,7 @@
 static const char placement[] = "aabcc";
 static const char *master;
 static const char *ucx_devices;
-static bool has_bridges;
+static void (*prepare)(char machine);
 static void (*rank_body)(muster_group *group, int rank);
 
 static void be_rank(int rank) {
@@ -24,8 +24,8 @@ static void be_rank(int rank) {
 static void run(const char *address, void (*body)(muster_group *group, int rank)) {
     machines_need_ucx();
     namespaces_create('c');
-    for (char machine = 'a'; has_bridges && machine <= 'c'; machine++)
-        namespaces_bridge(machine);
+    for (char machine = 'a'; prepare && machine <= 'c'; machine++)
+        prepare(machine);
     unsetenv("UCX_NET_DEVICES");
     if (ucx_devices)
         setenv("UCX_NET_DEVICES", ucx_devices, 1);
@@ -52,24 +52,38 @@ TEST(sequence_over_ipv6) {
     run(NAMESPACES_FIRST_V6, follow_model);
 }
 
-static void check_data_takes_eth1(muster_group *group, int rank) {
+static const char *data_interface = "eth1";
+
+static void check_data_takes_the_interface(muster_group *group, int rank) {
     (void)rank;
     check_sum(group, MU_MIB);
     CHECK_OK(muster_group_close(group));
-    CHECK(namespaces_bytes_sent("eth1") > 2 * MU_MIB);
+    CHECK(namespaces_bytes_sent(data_interface) > 2 * MU_MIB);
     CHECK(namespaces_bytes_sent("eth0") < MU_MIB / 4);
 }
 
 TEST(muster_interface_steers_the_data) {
     setenv("MUSTER_INTERFACE", "eth1", 1);
-    run(NAMESPACES_FIRST_V4, check_data_takes_eth1);
+    run(NAMESPACES_FIRST_V4, check_data_takes_the_interface);
+}
+
+TEST(the_interface_may_have_only_ipv6) {
+    setenv("MUSTER_INTERFACE", data_interface = "eth2", 1);
+    run(NAMESPACES_FIRST_V4, check_data_takes_the_interface);
+}
+
+/* As in pods of an IPv6 cluster. */
+TEST(an_ipv6_job_passes_over_the_interfaces_ipv4_address) {
+    prepare = namespaces_add_useless_ipv4;
+    setenv("MUSTER_INTERFACE", data_interface = "eth2", 1);
+    run(NAMESPACES_FIRST_V6, check_data_takes_the_interface);
 }
 
 /* From 1.16 on, UCX passes over bridges unless it is told otherwise. */
 TEST(the_interface_may_be_a_bridge) {
-    has_bridges = true;
+    prepare = namespaces_bridge;
     setenv("MUSTER_INTERFACE", "br0", 1);
-    run(NAMESPACES_FIRST_V4, check_data_takes_eth1);
+    run(NAMESPACES_FIRST_V4, check_data_takes_the_interface);
 }
 
 enum { LIVENESS_MS = 2000, MAJORITY = 3 };

@@ -1,7 +1,7 @@
 /* What a wire between machines must do when its ends are idle, leaving or broken. */
 #include "base/compiler.h"
 #include "group/group.h"
-#include "host/ucx/packet.h"
+#include "host/network/remote_state.h"
 #include "network/machines.h"
 
 #include <signal.h>
@@ -128,20 +128,18 @@ MACHINES_TEST(a_death_in_mid_collective_is_named, "abc") {
     CHECK_STATUS(muster_group_close(group), MUSTER_ERR_PEER_LOST);
 }
 
-static void offer_by_link(int rank) {
+static void send_stray_chunk(int rank) {
     muster_group *group = job_open(NULL);
-    mu_envelope offer = {
-        .frame = {{.count = 8, .dtype = MUSTER_U8}, .size = 8, .type = MU_FRAME_OFFER}};
+    mu_envelope chunk = {.frame = {.type = MU_FRAME_CHUNK}};
     job_sync();
     if (rank == 0)
-        mu_health_send(group->health, 1, MU_TOPIC_HOST, &offer, sizeof offer);
+        mu_health_send(group->health, 1, MU_TOPIC_HOST, &chunk, sizeof chunk);
     CHECK_ERROR(muster_recv(group, (char[8]){0}, 8, MUSTER_U8, !rank, NULL), MUSTER_ERR_SYSTEM,
                 "makes no sense");
     muster_group_close(group);
 }
 
-/* Such a frame comes only by UCX, which the receive would then be handed to. */
-TEST(an_offer_over_a_control_link_is_refused) {
-    setenv("MUSTER_UCX_LIBRARY", "/absent", 1);
-    machines_run("ab", offer_by_link);
+TEST(a_chunk_that_no_receive_waits_for_is_refused) {
+    setenv("MUSTER_UCX_LIBRARY", MACHINES_NO_UCX, 1);
+    machines_run("ab", send_stray_chunk);
 }

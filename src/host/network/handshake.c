@@ -1,12 +1,13 @@
 /* Each of a pair sends the other its UCX address, or why it has none, on first need or in answer to
  * the other's. A rank that is closing gets its answer here too. */
 #include "base/error.h"
+#include "base/log.h"
 #include "host/network/remote_state.h"
 #include "host/ucx/limits.h"
 
 #include <stdlib.h>
 
-enum { ADDRESS, NO_ADDRESS, CLOSE_ACK };
+enum { ADDRESS, NO_ADDRESS, CLOSE_ACK, SLOW_PATH };
 
 static void say(mu_remote *remote, int rank, char type, const void *data, size_t length) {
     char *note = malloc(1 + length);
@@ -31,7 +32,7 @@ static char *keep(mu_remote *remote, const void *data, size_t length) {
 
 /* For this thread's last error. */
 static void give_up_on(mu_remote *remote, int rank) {
-    mu_error_set("on rank %d, %s", remote->ledger->rank, muster_last_error());
+    mu_error_set("on rank %d, %s", mu_ledger_own_job_rank(remote->ledger), muster_last_error());
     const char *cause = muster_last_error();
     free(remote->peers[rank].connect_error);
     remote->peers[rank].connect_error = keep(remote, cause, strlen(cause));
@@ -91,8 +92,32 @@ void mu_handshake_ack_close(mu_remote *remote, int rank) {
     say(remote, rank, CLOSE_ACK, "", 0);
 }
 
+static void warn_of_slow_path(const char *cause, size_t length) {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&warned))
+        mu_log(MUSTER_LOG_WARN, "host data crosses machines by plain TCP, which is slower: %.*s",
+               (int)MU_MIN(length, MU_CAUSE_CAPACITY), cause);
+}
+
+/* Rank 0 speaks for all, or a large job would say it thousands of times. */
+void mu_handshake_report_slow_path(mu_remote *remote, int rank) {
+    static atomic_flag reported = ATOMIC_FLAG_INIT;
+    if (atomic_flag_test_and_set(&reported))
+        return;
+    const char *cause =
+        remote->start_error[0] ? remote->start_error : remote->peers[rank].connect_error;
+    if (remote->ledger->rank == 0 || mu_health_is_gone(remote->health, 0))
+        warn_of_slow_path(cause, strlen(cause));
+    else
+        say(remote, 0, SLOW_PATH, cause, strlen(cause));
+}
+
 static void read_note(mu_remote *remote, int rank, const char *note, size_t length) {
     mu_remote_peer *peer = &remote->peers[rank];
+    if (note[0] == SLOW_PATH) {
+        warn_of_slow_path(note + 1, length - 1);
+        return;
+    }
     if (note[0] == CLOSE_ACK) {
         peer->needs_no_more = true;
         return;

@@ -34,37 +34,32 @@ static mu_envelope envelope_for(mu_remote *remote, int rank, const mu_frame *fra
 }
 
 static void send_by_link(mu_remote *remote, int rank, const mu_frame *frame, const void *payload) {
-    struct {
-        mu_envelope envelope;
-        char payload[LARGEST_CHECK];
-    } note = {envelope_for(remote, rank, frame), {0}};
-    size_t bytes = mu_frame_payload_bytes(frame);
-    if (payload && bytes > 0)
-        memcpy(note.payload, payload, bytes);
-    mu_health_send(remote->health, rank, MU_TOPIC_HOST, &note, sizeof note.envelope + bytes);
+    mu_envelope envelope = envelope_for(remote, rank, frame);
+    mu_link_send(remote, rank, &envelope, payload, mu_frame_payload_bytes(frame));
 }
 
-static bool needs_ucx(const mu_frame *frame) {
+static bool is_host_data(const mu_frame *frame) {
     bool is_check = (frame->signature.flags & MU_ON_DEVICE) && frame->type == MU_FRAME_EAGER &&
                     frame->size <= LARGEST_CHECK;
     return frame->type <= MU_FRAME_OFFER && frame->size > 0 && !is_check;
 }
 
+static bool has_given_up_on_ucx(const mu_remote *remote, int rank) {
+    return remote->start_error[0] || remote->peers[rank].connect_error;
+}
+
 static bool put_unconnected(mu_remote *remote, int rank, const mu_frame *frame,
                             const void *payload) {
-    const mu_remote_peer *peer = &remote->peers[rank];
     /* A CPU group connects for its barriers too, as UCX is faster than the control links. */
-    if (needs_ucx(frame) || remote->ucx || !remote->ledger->device.self)
+    if (is_host_data(frame) || remote->ucx || !remote->ledger->device.self)
         mu_handshake_start(remote, rank);
-    if (!needs_ucx(frame)) {
-        send_by_link(remote, rank, frame, payload);
-        return true;
+    if (is_host_data(frame)) {
+        if (!has_given_up_on_ucx(remote, rank))
+            return false;
+        mu_handshake_report_slow_path(remote, rank);
     }
-    if (remote->start_error[0])
-        mu_remote_fault(remote, "%s", remote->start_error);
-    else if (peer->connect_error)
-        mu_remote_fault(remote, "no data can go to rank %d: %s", rank, peer->connect_error);
-    return false;
+    send_by_link(remote, rank, frame, payload);
+    return !remote->fault[0];
 }
 
 static bool note_work(mu_remote *remote, bool taken) {
@@ -91,13 +86,26 @@ static bool put(mu_wire *wire, int rank, const mu_frame *frame, const void *payl
 static void push(mu_wire *wire, mu_message *message) {
     mu_remote *remote = remote_of(wire);
     remote->peers[message->peer].moving++;
-    note_work(remote, mu_ucx_push(remote->ucx, message));
+    if (remote->peers[message->peer].connected)
+        note_work(remote, mu_ucx_push(remote->ucx, message));
+    else
+        mu_link_push(remote, message);
 }
 
 static void pull(mu_wire *wire, mu_message *message) {
     mu_remote *remote = remote_of(wire);
     remote->peers[message->peer].moving++;
-    note_work(remote, mu_ucx_pull(remote->ucx, message));
+    if (remote->peers[message->peer].sends_data_by_link)
+        mu_link_pull(remote, message);
+    else
+        note_work(remote, mu_ucx_pull(remote->ucx, message));
+}
+
+void mu_remote_finish(mu_remote *remote, mu_message *message) {
+    int rank = message->peer;
+    remote->peers[rank].moving--;
+    mu_match_finish(message);
+    mu_handshake_ack_close(remote, rank);
 }
 
 /* ---- Receiving ---- */
@@ -108,6 +116,11 @@ static bool is_well_formed(const mu_remote *remote, const mu_envelope *envelope,
            frame->type <= MU_FRAME_CLOSE && frame->context < MU_CONTEXT_COUNT &&
            mu_signature_is_valid(&frame->signature) && bytes == mu_frame_payload_bytes(frame) &&
            bytes <= MU_LARGEST_PAYLOAD;
+}
+
+static void refuse_frame(mu_remote *remote) {
+    mu_remote_fault(remote, "a frame from another machine makes no sense; do all ranks run the "
+                            "same version of muster?");
 }
 
 static uint64_t frame_key(int sender, uint32_t number) {
@@ -133,8 +146,7 @@ static void accept_frame(void *arg, const mu_envelope *envelope, const void *pay
     if (remote->halted)
         return;
     if (!is_well_formed(remote, envelope, bytes)) {
-        mu_remote_fault(remote, "a frame from another machine makes no sense; do all ranks run the "
-                                "same version of muster?");
+        refuse_frame(remote);
         return;
     }
     mu_packet *packet = mu_packet_pack(&remote->spare, envelope, payload);
@@ -150,14 +162,31 @@ void mu_remote_poll_and_unlock(mu_remote *remote) {
     mu_ledger_wake(remote->ledger);
 }
 
+static void accept_by_link(mu_remote *remote, int peer, const char *note, size_t length) {
+    mu_envelope envelope;
+    if (length < sizeof envelope) {
+        refuse_frame(remote);
+        return;
+    }
+    memcpy(&envelope, note, sizeof envelope);
+    envelope.sender = peer;
+    const mu_frame *frame = &envelope.frame;
+    const char *payload = note + sizeof envelope;
+    size_t bytes = length - sizeof envelope;
+    if (frame->type != MU_FRAME_CHUNK && frame->type != MU_FRAME_CHUNK_ACK) {
+        remote->peers[peer].sends_data_by_link |= is_host_data(frame);
+        accept_frame(remote, &envelope, payload, bytes);
+    } else if (!mu_link_receive(remote, peer, frame, payload, bytes)) {
+        refuse_frame(remote);
+    }
+}
+
 static void receive_by_link(void *arg, int peer, const void *data, size_t length) {
     mu_remote *remote = arg;
-    mu_envelope envelope = {.sender = -1};
-    size_t head = MU_MIN(length, sizeof envelope);
-    memcpy(&envelope, data, head);
-    envelope.sender = head == sizeof envelope && !needs_ucx(&envelope.frame) ? peer : -1;
     mu_ledger_lock(remote->ledger);
-    accept_frame(remote, &envelope, (const char *)data + head, length - head);
+    /* Once the group has failed, the buffers are the program's again. */
+    if (!remote->halted)
+        accept_by_link(remote, peer, data, length);
     mu_remote_poll_and_unlock(remote);
 }
 
@@ -190,12 +219,8 @@ static bool deliver_inbox(mu_remote *remote) {
 
 static bool poll_ucx(mu_remote *remote) {
     bool moved = mu_ucx_progress(remote->ucx);
-    for (mu_message *message; (message = mu_ucx_take_finished(remote->ucx)); moved = true) {
-        int rank = message->peer;
-        remote->peers[rank].moving--;
-        mu_match_finish(message);
-        mu_handshake_ack_close(remote, rank);
-    }
+    for (mu_message *message; (message = mu_ucx_take_finished(remote->ucx)); moved = true)
+        mu_remote_finish(remote, message);
     mu_watcher_note_poll(&remote->watch);
     if (moved) {
         mu_watcher_note_work(&remote->watch);
@@ -223,9 +248,9 @@ static void note_break(void *arg, int rank, const char *cause) {
         (known && (remote->peers[rank].needs_no_more || mu_health_is_gone(remote->health, rank))))
         return;
     mu_text text = MU_TEXT(remote->symptom);
-    mu_text_add(&text, "rank %d lost a UCX connection", remote->ledger->rank);
+    mu_text_add(&text, "rank %d lost a UCX connection", mu_ledger_own_job_rank(remote->ledger));
     if (known)
-        mu_text_add(&text, " to rank %d", rank);
+        mu_text_add(&text, " to rank %d", mu_ledger_job_rank(remote->ledger, rank));
     mu_text_add(&text, ": %s", cause);
     mu_job_schedule(&remote->job);
 }
@@ -261,10 +286,10 @@ mu_wire *mu_remote_begin(mu_remote *remote) {
 const char *mu_remote_transport(mu_remote *remote, int peer) {
     mu_ledger_lock(remote->ledger);
     bool is_tried = remote->ucx_state == MU_UCX_TRIED;
-    bool has_failed = remote->start_error[0] || remote->peers[peer].connect_error;
+    bool has_failed = has_given_up_on_ucx(remote, peer);
     mu_ledger_unlock(remote->ledger);
     if (has_failed || (!is_tried && mu_ucx_load(&remote->ledger->settings) != MUSTER_OK))
-        return "none";
+        return "tcp";
     return remote->wire.name;
 }
 
@@ -304,7 +329,8 @@ muster_status mu_remote_close(mu_remote *remote, int64_t deadline) {
             status = mu_error(MUSTER_ERR_TIMEOUT,
                               "group %s: rank %d timed out while closing, as rank %d has not "
                               "received all that was sent to it",
-                              ledger->label, ledger->rank, rank);
+                              ledger->label, mu_ledger_own_job_rank(ledger),
+                              mu_ledger_job_rank(ledger, rank));
     }
     if (was_running && remote->halted)
         status = mu_ledger_report(ledger, NULL);
@@ -321,9 +347,11 @@ void mu_remote_destroy(mu_remote *remote) {
          peer++) {
         free(peer->address);
         free(peer->connect_error);
+        free(peer->link_flows);
     }
     mu_queue_map_drain(&remote->early, &remote->inbox);
     mu_packets_free(&remote->inbox);
     mu_packet_pool_free(&remote->spare);
+    mu_buffer_free(&remote->link_note);
     free(remote);
 }

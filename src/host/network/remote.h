@@ -1,8 +1,9 @@
 /* The wire to the ranks on other machines.
  *
- * Data goes by UCX. Frames without any take the control links until UCX connects the pair, which
- * may be never, so barriers and the checks of GPU calls need no UCX. Frames are numbered, and the
- * receiver puts them back in order, whichever way each came. */
+ * Data goes by UCX. Frames without any take the control links until UCX connects the pair, so
+ * barriers and the checks of GPU calls need not wait for it. If UCX cannot connect the pair, data
+ * takes the control links too. Frames are numbered, and the receiver puts them back in order,
+ * whichever way each came. */
 #ifndef MU_HOST_NETWORK_REMOTE_H
 #define MU_HOST_NETWORK_REMOTE_H
 
@@ -25,7 +26,7 @@ void mu_remote_halt(mu_remote *remote);
 
 /* If the wire has halted, waits until it touches no buffer any more. */
 void mu_remote_await_halt(mu_remote *remote);
-/* "ucx", or "none" if this rank or the peer is known to be without it. */
+/* "ucx", or "tcp" if this rank or the peer is known to be without it. */
 const char *mu_remote_transport(mu_remote *remote, int peer);
 /* Waits until the peers have all that was sent to them, and halts. */
 muster_status mu_remote_close(mu_remote *remote, int64_t deadline);

@@ -2,6 +2,7 @@
 #ifndef MU_HOST_NETWORK_REMOTE_STATE_H
 #define MU_HOST_NETWORK_REMOTE_STATE_H
 
+#include "base/buffer.h"
 #include "host/network/remote.h"
 #include "host/network/watcher.h"
 #include "host/queue_map.h"
@@ -11,17 +12,24 @@
 
 enum {
     MU_FRAME_HELLO = MU_FRAME_PRIVATE, /* the first over UCX, from the lower rank of a pair */
-    MU_FRAME_CLOSE /* the sender is closing, and stays until all that it sent has arrived */
+    MU_FRAME_CLOSE, /* the sender is closing, and stays until all that it sent has arrived */
+    /* These two take the control links alone, and so need no number. */
+    MU_FRAME_CHUNK,    /* the next part of a large message */
+    MU_FRAME_CHUNK_ACK /* `size` bytes of chunks have been taken */
 };
+
+typedef struct mu_link_flows mu_link_flows;
 
 typedef struct mu_remote_peer {
     uint32_t frames_sent;
     uint32_t frames_received;
-    int moving;          /* large messages under way */
-    char *address;       /* from when it arrives until it is used */
-    char *connect_error; /* why UCX cannot reach the peer */
-    bool wanted;         /* it gets our address once UCX has started */
-    bool address_sent;   /* or else why there is none */
+    int moving;                /* large messages under way */
+    char *address;             /* from when it arrives until it is used */
+    char *connect_error;       /* why UCX cannot reach the peer */
+    mu_link_flows *link_flows; /* once a large message has taken the control link */
+    bool sends_data_by_link;   /* each end chooses for its own data, before the first of it */
+    bool wanted;               /* it gets our address once UCX has started */
+    bool address_sent;         /* or else why there is none */
     bool said_hello;
     bool connected;
     bool closing;        /* its MU_FRAME_CLOSE has come */
@@ -44,6 +52,7 @@ struct mu_remote {
     mu_list inbox;      /* packets that are next in their sender's order */
     mu_queue_map early; /* those that overtook another, by sender and number */
     mu_packet_pool spare;
+    mu_buffer link_note; /* where a frame is joined to its payload */
     mu_job job;
     mu_watch watch;
     char start_error[MU_CAUSE_CAPACITY]; /* why UCX did not start */
@@ -54,6 +63,8 @@ struct mu_remote {
 
 /* remote.c */
 void mu_remote_fault(mu_remote *remote, const char *format, ...) MU_PRINTF(2, 3);
+/* For a large message that has been pushed or pulled in full. */
+void mu_remote_finish(mu_remote *remote, mu_message *message);
 /* Ends a handler's hold of the lock, once what it brought has been acted on. */
 void mu_remote_poll_and_unlock(mu_remote *remote);
 
@@ -63,6 +74,17 @@ mu_topic_handler mu_handshake_receive;
 void mu_handshake_start(mu_remote *remote, int rank);
 /* Answers the peer's MU_FRAME_CLOSE, if that is due. */
 void mu_handshake_ack_close(mu_remote *remote, int rank);
+/* Has the user told, once, that data to the peer goes without UCX. */
+void mu_handshake_report_slow_path(mu_remote *remote, int rank);
+
+/* link_data.c */
+void mu_link_send(mu_remote *remote, int rank, const mu_envelope *envelope, const void *payload,
+                  size_t bytes);
+void mu_link_push(mu_remote *remote, mu_message *message);
+void mu_link_pull(mu_remote *remote, mu_message *message);
+/* For chunks and their acknowledgements. False if none such is due. */
+bool mu_link_receive(mu_remote *remote, int rank, const mu_frame *frame, const void *payload,
+                     size_t bytes);
 
 /* ucx_job.c */
 muster_status mu_ucx_job_init(mu_remote *remote);

@@ -53,7 +53,8 @@ static void start_ucx(mu_remote *remote) {
     mu_ledger_lock(ledger);
     remote->ucx_state = MU_UCX_TRIED;
     if (status != MUSTER_OK)
-        snprintf(remote->start_error, sizeof remote->start_error, "%s", muster_last_error());
+        snprintf(remote->start_error, sizeof remote->start_error, "on rank %d, %s",
+                 mu_ledger_own_job_rank(ledger), muster_last_error());
     *(remote->halted ? &remote->stopped_ucx : &remote->ucx) = ucx;
     for (int rank = 0; rank < ledger->size && !remote->halted; rank++) {
         if (remote->peers[rank].wanted)

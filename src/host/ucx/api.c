@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "base/wheel.h"
 #include "host/ucx/guest.h"
 
 #include <dlfcn.h>
@@ -10,9 +11,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CURE                                                                                \
-    "host buffers need it to cross machines: install UCX 1.13 or later (libucx0 on Debian " \
-    "and Ubuntu, ucx elsewhere), or set MUSTER_UCX_LIBRARY to the path of its libucp.so.0"
+#define USUAL_NAME "libucp.so.0"
+#define CURE                                                                                       \
+    "install UCX 1.13 or later (libucx0 on Debian and Ubuntu, ucx elsewhere, or libucx-cu12 with " \
+    "pip), or set MUSTER_UCX_LIBRARY to the path of its libucp.so.0"
 #define SYMBOL(result, name, parameters) {#name, offsetof(mu_ucp_calls, name)},
 
 mu_ucp_calls mu_ucp;
@@ -72,10 +74,17 @@ static muster_status load(const char *file) {
 
 muster_status mu_ucp_load(const mu_settings *settings) {
     static bool loaded;
-    if (!loaded)
-        MU_TRY(load(settings->ucx_library[0] ? settings->ucx_library : "libucp.so.0"));
-    loaded = true;
-    return MUSTER_OK;
+    if (loaded)
+        return MUSTER_OK;
+    char from_pip[MU_PATH_CAPACITY];
+    const char *named = settings->ucx_library;
+    muster_status status = load(*named ? named : USUAL_NAME);
+    /* pip's comes last, as it is built without RDMA. It cannot join another in the process. */
+    if (status != MUSTER_OK && !*named && !dlopen(USUAL_NAME, RTLD_NOW | RTLD_NOLOAD) &&
+        mu_wheel_find("libucx/lib/" USUAL_NAME, from_pip))
+        status = load(from_pip);
+    loaded = status == MUSTER_OK;
+    return status;
 }
 
 muster_status mu_ucp_check(mu_ucs_status status, const char *attempt) {

@@ -72,6 +72,9 @@ static void configure(void *config, const mu_devices *devices) {
         prefer(config, "", "RNDV_THRESH", "inf");
         prefer(config, "", "KEEPALIVE_INTERVAL", "inf");
     }
+    /* Beside IPv6, an interface may have an IPv4 address that leads nowhere. */
+    if (devices->is_ipv6)
+        prefer(config, "TCP_", "AF_PRIO", "inet6,inet");
     /* A blocking connect to a machine that is cut off would hold the ledger's lock for minutes. */
     prefer(config, "TCP_", "CONN_NB", "y");
     /* Each segment costs two system calls. UCX refuses to send larger ones than it receives. */

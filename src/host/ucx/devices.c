@@ -1,25 +1,58 @@
 #include "host/ucx/devices.h"
 
+#include <fcntl.h>
 #include <glob.h>
 #include <ifaddrs.h>
+#include <limits.h>
 #include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define RDMA_FOLDER "/sys/class/infiniband/"
+#define VERBS_FOLDER "/sys/class/infiniband_verbs/"
 
-size_t mu_text_add_rdma_ports(mu_text *text) {
+/* A container sees all of the machine's devices in sysfs, but in /dev only those it was given. */
+static bool may_open(const char *verbs_name, int length) {
+    char path[PATH_MAX];
+    struct stat file;
+    snprintf(path, sizeof path, "/dev/infiniband/%.*s", length, verbs_name);
+    return stat(path, &file) == 0 && S_ISCHR(file.st_mode) && access(path, R_OK | W_OK) == 0;
+}
+
+/* `name_file` holds the device's name. */
+static size_t add_ports_of(mu_text *text, const char *name_file) {
+    char device[NAME_MAX + 1] = "";
+    char pattern[PATH_MAX];
     glob_t ports;
-    if (glob(RDMA_FOLDER "*/ports/*", 0, NULL, &ports) != 0)
+    int fd = open(name_file, O_RDONLY | O_CLOEXEC);
+    bool has_name = fd >= 0 && read(fd, device, sizeof device - 1) > 0;
+    if (fd >= 0)
+        close(fd);
+    device[strcspn(device, "\n")] = '\0';
+    snprintf(pattern, sizeof pattern, RDMA_FOLDER "%s/ports/*", device);
+    if (!has_name || glob(pattern, 0, NULL, &ports) != 0)
         return 0;
     size_t count = ports.gl_pathc;
-    for (size_t i = 0; i < count; i++) {
-        const char *device = ports.gl_pathv[i] + strlen(RDMA_FOLDER);
-        mu_text_add(text, ",%.*s:%s", (int)strcspn(device, "/"), device, strrchr(device, '/') + 1);
-    }
+    for (size_t i = 0; i < count; i++)
+        mu_text_add(text, ",%s:%s", device, strrchr(ports.gl_pathv[i], '/') + 1);
     globfree(&ports);
+    return count;
+}
+
+size_t mu_text_add_rdma_ports(mu_text *text) {
+    glob_t devices;
+    if (glob(VERBS_FOLDER "uverbs*/ibdev", 0, NULL, &devices) != 0)
+        return 0;
+    size_t count = 0;
+    for (size_t i = 0; i < devices.gl_pathc; i++) {
+        const char *verbs_name = devices.gl_pathv[i] + strlen(VERBS_FOLDER);
+        if (may_open(verbs_name, (int)strcspn(verbs_name, "/")))
+            count += add_ports_of(text, devices.gl_pathv[i]);
+    }
+    globfree(&devices);
     return count;
 }
 
@@ -77,5 +110,6 @@ void mu_devices_choose(mu_devices *devices, const mu_address *address) {
     /* A list of nothing but interfaces has no port number, and leaves nothing open. */
     bool is_only_interfaces = !strpbrk(devices->list, ":^*?[") && strcmp(devices->list, "all") != 0;
     devices->may_have_rdma = !is_only_interfaces && mu_machine_has_rdma();
+    devices->is_ipv6 = !chosen && address->any.sa_family == AF_INET6;
     devices->has_bridge = names_a_bridge(devices->list);
 }

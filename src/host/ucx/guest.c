@@ -1,7 +1,8 @@
 /* As it loads, UCX takes SIGHUP and the crash signals, and rewrites the code of mmap and its kin
- * under threads that may be running it. Only the environment can stop that. setenv is not safe
- * beside the program's threads, as it frees the array that they may be reading, so a longer copy
- * takes the array's place, and is cut back afterwards. */
+ * under threads that may be running it. Its CUDA module starts the driver, which fixes
+ * CUDA_VISIBLE_DEVICES and makes CUDA useless in forked children. Only the environment can stop
+ * all that. setenv is not safe beside the program's threads, as it frees the array that they may be
+ * reading, so a longer copy takes the array's place, and is cut back afterwards. */
 #include "host/ucx/guest.h"
 
 #include "base/error.h"
@@ -26,6 +27,7 @@ static const restraint restraints[] = {
     RESTRAINT("UCX_HANDLE_ERRORS", "none", true),
     RESTRAINT("UCX_DEBUG_SIGNO", "0", true),
     RESTRAINT("UCX_VFS_ENABLE", "n", true),
+    RESTRAINT("UCX_MODULES", "^cuda,rocm", true),
     RESTRAINT("UCX_MEM_EVENTS", "n", false),
     RESTRAINT("UCX_MEM_MMAP_HOOK_MODE", "none", false),
     RESTRAINT("UCX_MEM_CUDA_HOOK_MODE", "none", false),
