@@ -1,24 +1,30 @@
 #include "bench/cuda.h"
 
-enum { CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1 };
+enum { CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
 
 /* Device pointers are 64-bit integers to the driver, which pass as pointers do. */
-#define DRIVER_CALLS(X)                                    \
-    X(cuInit, unsigned)                                    \
-    X(cuGetErrorString, int, const char **)                \
-    X(cuDeviceGetCount, int *)                             \
-    X(cuDeviceGet, int *, int)                             \
-    X(cuDevicePrimaryCtxRetain, void **, int)              \
-    X(cuCtxSetCurrent, void *)                             \
-    X(cuMemAlloc_v2, void **, size_t)                      \
-    X(cuMemFree_v2, void *)                                \
-    X(cuMemGetInfo_v2, size_t *, size_t *)                 \
-    X(cuMemcpyHtoD_v2, void *, const void *, size_t)       \
-    X(cuMemcpyDtoH_v2, void *, const void *, size_t)       \
-    X(cuMemcpyAsync, void *, const void *, size_t, void *) \
-    X(cuStreamCreate, void **, unsigned)                   \
-    X(cuStreamDestroy_v2, void *)                          \
-    X(cuStreamQuery, void *)                               \
+#define DRIVER_CALLS(X)                                       \
+    X(cuInit, unsigned)                                       \
+    X(cuGetErrorString, int, const char **)                   \
+    X(cuDeviceGetCount, int *)                                \
+    X(cuDeviceGet, int *, int)                                \
+    X(cuDevicePrimaryCtxRetain, void **, int)                 \
+    X(cuCtxSetCurrent, void *)                                \
+    X(cuMemAlloc_v2, void **, size_t)                         \
+    X(cuMemFree_v2, void *)                                   \
+    X(cuMemGetInfo_v2, size_t *, size_t *)                    \
+    X(cuMemcpyHtoD_v2, void *, const void *, size_t)          \
+    X(cuMemcpyDtoH_v2, void *, const void *, size_t)          \
+    X(cuMemcpyAsync, void *, const void *, size_t, void *)    \
+    X(cuStreamCreate, void **, unsigned)                      \
+    X(cuStreamDestroy_v2, void *)                             \
+    X(cuStreamBeginCapture_v2, void *, int)                   \
+    X(cuStreamEndCapture, void *, void **)                    \
+    X(cuGraphInstantiateWithFlags, void **, void *, uint64_t) \
+    X(cuGraphLaunch, void *, void *)                          \
+    X(cuGraphDestroy, void *)                                 \
+    X(cuGraphExecDestroy, void *)                             \
+    X(cuStreamQuery, void *)                                  \
     X(cuStreamSynchronize, void *)
 
 static struct { DRIVER_CALLS(BENCH_DECLARE_CALL) } driver;
@@ -101,4 +107,25 @@ bench_status bench_cuda_is_idle(bench_job *job, bool *idle) {
     int result = driver.cuStreamQuery(job->stream);
     *idle = result == 0;
     return result == CUDA_NOT_READY ? BENCH_OK : check(job, "cuStreamQuery", result);
+}
+
+bench_status bench_cuda_begin_capture(bench_job *job) {
+    return CUDA(job, cuStreamBeginCapture_v2, job->stream, CAPTURE_THREAD_LOCAL);
+}
+
+bench_status bench_cuda_end_capture(bench_job *job, void **graph) {
+    void *captured = NULL;
+    BENCH_TRY(CUDA(job, cuStreamEndCapture, job->stream, &captured));
+    bench_status status = CUDA(job, cuGraphInstantiateWithFlags, graph, captured, 0);
+    driver.cuGraphDestroy(captured);
+    return status;
+}
+
+bench_status bench_cuda_replay(bench_job *job, void *graph) {
+    return CUDA(job, cuGraphLaunch, graph, job->stream);
+}
+
+void bench_cuda_destroy_graph(void *graph) {
+    if (graph)
+        driver.cuGraphExecDestroy(graph);
 }

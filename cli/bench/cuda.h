@@ -24,4 +24,11 @@ bench_status bench_cuda_copy(bench_job *job, void *to, const void *from, size_t 
 bench_status bench_cuda_wait(bench_job *job);
 bench_status bench_cuda_is_idle(bench_job *job, bool *idle);
 
+/* A graph of what is put on the job's stream between the two, ready to run. */
+bench_status bench_cuda_begin_capture(bench_job *job);
+bench_status bench_cuda_end_capture(bench_job *job, void **graph);
+bench_status bench_cuda_replay(bench_job *job, void *graph);
+/* NULL is allowed. */
+void bench_cuda_destroy_graph(void *graph);
+
 #endif

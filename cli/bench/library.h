@@ -73,6 +73,8 @@ struct bench_library {
 
 /* Its state is the muster_group. */
 extern const bench_library bench_muster;
+/* Makes the failure of one of muster's own calls the job's error. */
+bench_status bench_muster_check(bench_job *job, muster_status status);
 
 /* Sets the job's error and returns `status`. */
 bench_status bench_error(bench_job *job, bench_status status, const char *format, ...)

@@ -6,7 +6,7 @@
 
 enum { STYLE_PLAIN, STYLE_HANDLE };
 
-static bench_status check(bench_job *job, muster_status status) {
+bench_status bench_muster_check(bench_job *job, muster_status status) {
     if (status == MUSTER_OK)
         return BENCH_OK;
     job->code = status;
@@ -18,7 +18,7 @@ static bench_status adopt(bench_job *job, muster_group *group) {
     job->state = group;
     job->rank = muster_group_rank(group);
     job->size = muster_group_size(group);
-    return check(job, muster_group_ready(group, MUSTER_FOREVER));
+    return bench_muster_check(job, muster_group_ready(group, MUSTER_FOREVER));
 }
 
 static bench_status open_group(bench_job *job) {
@@ -26,7 +26,7 @@ static bench_status open_group(bench_job *job) {
     muster_options options = {.size = sizeof options, .name = job->name, .device = job->device};
     options.timeout_ms = job->timeout_ms;
     snprintf(job->version, sizeof job->version, "%s", muster_version());
-    BENCH_TRY(check(job, muster_group_open(&options, &group)));
+    BENCH_TRY(bench_muster_check(job, muster_group_open(&options, &group)));
     BENCH_TRY(adopt(job, group));
     int ordinal = muster_group_device(group);
     return ordinal < 0 ? BENCH_OK : bench_cuda_open(job, ordinal);
@@ -81,7 +81,7 @@ static muster_status post(muster_group *group, const bench_call *call, const mus
 static bench_status make_call(bench_job *job, const bench_call *call) {
     if (call->style == STYLE_PLAIN) {
         const muster_call *how = job->stream ? MUSTER_CALL(.stream = job->stream) : NULL;
-        return check(job, post(job->state, call, how));
+        return bench_muster_check(job, post(job->state, call, how));
     }
     muster_work *work = NULL;
     muster_status status =
@@ -89,17 +89,17 @@ static bench_status make_call(bench_job *job, const bench_call *call) {
     if (status == MUSTER_OK)
         status = muster_work_wait_stream(work, job->stream);
     muster_work_release(work);
-    return check(job, status);
+    return bench_muster_check(job, status);
 }
 
 static bench_status flush(bench_job *job) {
-    return check(job, muster_group_flush(job->state));
+    return bench_muster_check(job, muster_group_flush(job->state));
 }
 
 static bench_status shrink(bench_job *job) {
     muster_group *broken = job->state;
     muster_group *survivors = NULL;
-    BENCH_TRY(check(job, muster_group_shrink(broken, job->size - 1, &survivors)));
+    BENCH_TRY(bench_muster_check(job, muster_group_shrink(broken, job->size - 1, &survivors)));
     muster_group_close(broken);
     return adopt(job, survivors);
 }

@@ -10,19 +10,21 @@
 #include <string.h>
 
 enum { DEFAULT_TIMEOUT_MS = 60000, DEFAULT_BYTES = 16 << 20, MOST_RANKS = 4096 };
-enum { SIZE = 256, TIMEOUT, DEVICE, SHARE_GPU };
+enum { SIZE = 256, TIMEOUT, DEVICE, SHARE_GPU, ALL_PAIRS, JSON };
 
 static const char usage[] =
     "usage: muster check [OPTIONS]\n\n"
-    "Lists the libraries, devices and transports, times verified transfers, and says how to cure\n"
-    "what is wrong. Run it under a launcher, or alone with -n. Exits with 1 if there is a "
-    "problem.\n\n"
+    "Lists the libraries and devices; tries and times all links, many groups, a CUDA graph and an\n"
+    "abort; and says how to cure what is wrong. Run it under a launcher, or alone with -n.\n"
+    "Exits with 1 if there is a problem, but not for a warning.\n\n"
     "  -n N             start N ranks on this machine\n"
     "  --device DEVICE  cpu: leave GPUs out; cuda or cuda:N: insist on them\n"
     "                   (default: test them if every rank has one)\n"
     "  --share-gpu      with -n: let ranks share a GPU\n"
     "  --size SIZE      where bandwidth is measured (default 16M)\n"
-    "  --timeout-ms MS  deadline of each step (default 60000)\n";
+    "  --timeout-ms MS  deadline of each step (default 60000)\n"
+    "  --all-pairs      try every link, even among more than 32 ranks\n"
+    "  --json           print the result as JSON\n";
 
 static bool refuse(const char *complaint, const char *word) {
     fprintf(stderr, "muster check: %s ", complaint);
@@ -54,6 +56,12 @@ static bool read_option(check *c, int key, const char *word) {
     case SHARE_GPU:
         c->share_gpu = true;
         return true;
+    case ALL_PAIRS:
+        c->all_pairs = true;
+        return true;
+    case JSON:
+        c->json = true;
+        return true;
     default:
         return refuse(key == ':' ? "a value must follow" : "there is no option", word);
     }
@@ -64,6 +72,8 @@ static bool read_options(check *c, int argc, char **argv) {
                                             {"timeout-ms", required_argument, NULL, TIMEOUT},
                                             {"device", required_argument, NULL, DEVICE},
                                             {"share-gpu", no_argument, NULL, SHARE_GPU},
+                                            {"all-pairs", no_argument, NULL, ALL_PAIRS},
+                                            {"json", no_argument, NULL, JSON},
                                             {0}};
     for (int word = 1, key; (key = getopt_long(argc, argv, "+:n:", options, NULL)) >= 0;
          word = optind) {
@@ -85,29 +95,27 @@ static bench_status check_host(check *c) {
     check_say(c, "group", "%d rank%s, formed in %.1f ms%s", c->host.size,
               c->host.size == 1 ? "" : "s", ms,
               c->host.size == 1 ? "; use -n or a launcher to test transports" : "");
-    BENCH_TRY(check_transports(c));
-    if (!c->host_connected)
-        return BENCH_OK;
-    BENCH_TRY(check_compare_machines(c));
-    return check_host_speed(c);
+    BENCH_TRY(check_survey_machines(c));
+    check_network(c);
+    BENCH_TRY(check_pairs(c, &c->host));
+    /* Ranks connect on first use, so only now do they know how. */
+    check_list_transports(c);
+    BENCH_TRY(check_host_speed(c));
+    BENCH_TRY(check_exchange(c, &c->host));
+    BENCH_TRY(check_many_groups(c, &c->host));
+    return check_abort(c, &c->host);
 }
 
 static int run_checks(check *c) {
     c->host = (bench_job){.library = &bench_muster, .name = "check", .timeout_ms = c->timeout_ms};
+    if (!check_begin_report(c)) {
+        fputs("muster check: out of memory\n", stderr);
+        return EXIT_FAILURE;
+    }
     bench_status status = check_host(c);
     if (status == BENCH_OK)
         status = check_gpus(c);
-    /* Also a barrier: a launcher ends the job when one rank fails, cutting the others short. */
-    bool failed = c->problems > 0;
-    if (status == BENCH_OK)
-        status = check_is_anywhere(c, &failed);
-    if (status != BENCH_OK) {
-        check_failure(c, &c->host, status);
-        failed = true;
-    }
-    check_say(c, "result", "%s", failed ? "FAILED" : "no problem found");
-    bench_close(&c->host, status == BENCH_FAILED);
-    return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+    return check_end_report(c, status) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int cli_check(int argc, char **argv) {

@@ -2,28 +2,33 @@
 #include "check/check.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 static const char *const components[] = {
-    [CHECK_CUDA] = "cuda", [CHECK_NCCL] = "nccl", [CHECK_UCX] = "ucx"};
+    [CHECK_CUDA] = "cuda", [CHECK_NCCL] = "nccl", [CHECK_UCX] = "ucx", [CHECK_RDMA] = "rdma"};
+
+const char *const check_host_transports[] = {"shm", "ucx", "tcp"};
 
 void check_take_inventory(check *c) {
     check_inventory *own = &c->inventory;
-    for (int i = 0; i < CHECK_COMPONENTS; i++) {
+    for (int i = 0; i < CHECK_RDMA; i++) {
         own->found[i] = muster_probe(components[i], own->text[i], sizeof own->text[i]) == MUSTER_OK;
         if (!own->found[i])
             snprintf(own->text[i], sizeof own->text[i], "absent: %s", muster_last_error());
-        check_say(c, components[i], "%s", own->text[i]);
     }
+    check_find_rdma(c);
+    for (int i = 0; i < CHECK_COMPONENTS; i++)
+        check_say(c, components[i], "%s", own->text[i]);
 }
 
 static bool reaches_by(const check *c, int peer, const char *transport) {
     return peer < c->host.size && !strcmp(muster_group_transport(c->host.state, peer), transport);
 }
 
-/* Says "shm to ranks 1-3,6", and returns how many ranks that is. */
-static int list_peers(const check *c, const char *transport) {
+/* Says "shm to ranks 1-3,6". */
+static void list_peers(const check *c, const char *transport) {
     char list[256] = "";
     int count = 0;
     for (int peer = 0; peer < c->host.size; peer++) {
@@ -42,65 +47,52 @@ static int list_peers(const check *c, const char *transport) {
     if (count > 0)
         check_say(c, "transport", "%s from rank 0 to rank%s %s%s", transport, count > 1 ? "s" : "",
                   list + 1, strlen(list) == sizeof list - 1 ? "..." : "");
-    return count;
 }
 
-static bool leads_its_machine(const check *c) {
-    for (int peer = 0; peer < c->host.rank; peer++) {
-        if (reaches_by(c, peer, "shm"))
-            return false;
-    }
-    return true;
+void check_list_transports(const check *c) {
+    for (int i = 0; i < CHECK_HOST_TRANSPORTS; i++)
+        list_peers(c, check_host_transports[i]);
 }
 
-/* A split needs no way for host buffers between the machines, as a reduction would. */
 bench_status check_is_anywhere(check *c, bool *fact) {
-    muster_group *alike = NULL;
-    muster_status status = muster_group_split(c->host.state, *fact, 0, &alike);
-    if (status == MUSTER_OK)
-        status = muster_group_ready(alike, MUSTER_FOREVER);
-    if (status == MUSTER_OK)
-        *fact |= muster_group_size(alike) < c->host.size;
-    else
-        bench_error(&c->host, BENCH_FAILED, "%s", muster_last_error());
-    c->host.code = status;
-    muster_group_close(alike);
-    return status == MUSTER_OK ? BENCH_OK : BENCH_FAILED;
-}
-
-static void report_missing_ucx(check *c) {
-    if (c->inventory.found[CHECK_CUDA])
-        check_say_as_rank(c, "note", "without UCX, only GPU buffers can cross machines");
-    else
-        check_problem(c, "with neither UCX nor a GPU, no data can cross machines",
-                      "install UCX 1.13 or later (libucx0 on Debian and Ubuntu), or set "
-                      "MUSTER_UCX_LIBRARY to its libucp.so.0");
-}
-
-bench_status check_transports(check *c) {
-    int neighbours = list_peers(c, "shm");
-    list_peers(c, "ucx");
-    /* Ranks connect on first use, so only those that lack UCX know it yet. */
-    bool cut_off = list_peers(c, "none") > 0;
-    long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    if (neighbours >= processors)
-        check_say(c, "note", "%d ranks share %ld processors, which slows them", neighbours + 1,
-                  processors);
-    if (cut_off && leads_its_machine(c))
-        report_missing_ucx(c);
-    BENCH_TRY(check_is_anywhere(c, &cut_off));
-    c->host_connected = !cut_off;
-    if (cut_off)
-        check_say(c, "host", "not tested: a machine has no UCX");
+    double anywhere = *fact;
+    BENCH_TRY(bench_maximum(&c->host, &anywhere, 1));
+    *fact = anywhere > 0;
     return BENCH_OK;
 }
 
-bench_status check_compare_machines(check *c) {
+static void count_neighbours(check *c) {
+    c->local_ranks = 1;
+    c->leads_its_machine = true;
+    for (int peer = 0; peer < c->host.size; peer++) {
+        if (reaches_by(c, peer, "shm")) {
+            c->local_ranks++;
+            c->leads_its_machine &= c->host.rank < peer;
+        }
+    }
+    long processors = sysconf(_SC_NPROCESSORS_ONLN);
+    if (c->local_ranks > processors)
+        check_say(c, "note", "%d ranks share %ld processors, which slows them", c->local_ranks,
+                  processors);
+}
+
+static bench_status share_host_names(check *c) {
+    c->host_names = calloc(c->host.size, sizeof *c->host_names);
+    if (!c->host_names)
+        return bench_error(&c->host, BENCH_FAILED, "out of memory");
+    char *own = c->host_names[c->host.rank];
+    gethostname(own, CHECK_HOST_CAPACITY - 1);
+    return bench_muster_check(&c->host, muster_all_gather(c->host.state, own, c->host_names,
+                                                          CHECK_HOST_CAPACITY, MUSTER_U8, NULL));
+}
+
+bench_status check_survey_machines(check *c) {
     check_inventory first = c->inventory;
-    bench_call share = {.kind = BENCH_BROADCAST, .out = &first, .count = sizeof first};
-    share.dtype = MUSTER_U8;
-    BENCH_TRY(bench_muster.call(&c->host, &share));
-    for (int i = 0; i < CHECK_COMPONENTS && leads_its_machine(c); i++) {
+    count_neighbours(c);
+    BENCH_TRY(share_host_names(c));
+    BENCH_TRY(bench_muster_check(
+        &c->host, muster_broadcast(c->host.state, &first, sizeof first, MUSTER_U8, 0, NULL)));
+    for (int i = 0; i < CHECK_COMPONENTS && c->leads_its_machine; i++) {
         if (strncmp(first.text[i], c->inventory.text[i], sizeof first.text[i]) != 0)
             check_say_as_rank(c, components[i], c->inventory.text[i]);
     }

@@ -3,6 +3,9 @@ target_compile_definitions(test_bench PRIVATE BUILD_FOLDER="${PROJECT_BINARY_DIR
 target_link_libraries(test_bench PUBLIC bench_core test_support)
 add_dependencies(test_bench muster_cli stand_in_nccl)
 muster_add_tests(test_bench)
+target_sources(bench_links_test PRIVATE ${PROJECT_SOURCE_DIR}/cli/check/links.c)
+target_sources(bench_check_test PRIVATE ${PROJECT_SOURCE_DIR}/cli/trace/json.c)
+target_link_libraries(bench_check_test PRIVATE test_network)
 
 if(NOT MUSTER_SANITIZE)
   add_dependencies(tests benchmarks)
