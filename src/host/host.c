@@ -18,6 +18,7 @@ struct mu_host {
     /* Collectives run one at a time, in order: the announced ones, then the waiting ones. */
     mu_list announced;
     mu_list waiting;
+    mu_list deferred; /* behind those, from the first that the device backend holds back */
     mu_op *current;
     mu_shm_coll coll;
     mu_segment segment;
@@ -76,8 +77,36 @@ static bool advance_collectives(mu_host *host) {
     return moved;
 }
 
+static inline void submit_collective(mu_host *host, mu_op *op) {
+    if (MU_UNLIKELY(host->remote_wire)) {
+        mu_list_append(&host->waiting, &op->host.link);
+    } else if (host->running && !host->current) {
+        start_collective(host, op);
+    } else {
+        mu_list_append(&host->waiting, &op->host.link);
+        if (host->running)
+            announce_waiting(host);
+    }
+}
+
+static inline bool may_compare(const mu_op *op) {
+    const mu_engine *device = &op->ledger->device;
+    return !mu_op_on_device(op) || !device->may_compare || device->may_compare(device->self, op);
+}
+
+static void submit_deferred(mu_host *host) {
+    while (host->running && !mu_list_empty(&host->deferred) &&
+           may_compare(first_of(&host->deferred))) {
+        mu_op *op = first_of(&host->deferred);
+        mu_list_remove(&op->host.link);
+        submit_collective(host, op);
+    }
+}
+
 static bool poll_host(void *self) {
     mu_host *host = self;
+    if (MU_UNLIKELY(!mu_list_empty(&host->deferred)))
+        submit_deferred(host);
     if (MU_UNLIKELY(!host->running))
         return false;
     bool moved = advance_collectives(host);
@@ -89,6 +118,8 @@ static bool poll_host(void *self) {
 
 static bool poll_across_machines(void *self) {
     mu_host *host = self;
+    if (MU_UNLIKELY(!mu_list_empty(&host->deferred)))
+        submit_deferred(host);
     /* Polling UCX can cost a system call, which a caller that is done need not wait for. */
     if (host->running && mu_collectives_advance(host->collectives, &host->waiting))
         return true;
@@ -127,6 +158,7 @@ muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **hos
     self->health = health;
     mu_list_init(&self->announced);
     mu_list_init(&self->waiting);
+    mu_list_init(&self->deferred);
     ledger->host = (mu_engine){
         .self = self, .poll = poll_host, .fail = stop_running, .before_error = await_halt};
     self->match = mu_match_create(ledger, health);
@@ -219,17 +251,12 @@ static void submit_transfer(mu_host *host, mu_op *op) {
 }
 
 void mu_host_submit(mu_host *host, mu_op *op) {
-    if (mu_kind_is_transfer(op->signature.kind)) {
+    if (mu_kind_is_transfer(op->signature.kind))
         submit_transfer(host, op);
-    } else if (MU_UNLIKELY(host->remote_wire)) {
-        mu_list_append(&host->waiting, &op->host.link);
-    } else if (host->running && !host->current) {
-        start_collective(host, op);
-    } else {
-        mu_list_append(&host->waiting, &op->host.link);
-        if (host->running)
-            announce_waiting(host);
-    }
+    else if (MU_LIKELY(mu_list_empty(&host->deferred) && may_compare(op)))
+        submit_collective(host, op);
+    else
+        mu_list_append(&host->deferred, &op->host.link);
 }
 
 void mu_host_poll(mu_host *host) {

@@ -212,7 +212,7 @@ static inline bool agrees(mu_match *match, mu_message *message, const mu_frame *
         return false;
     }
     if (same_size && sent->count == expected->count && sent->dtype == expected->dtype &&
-        sent->tag == expected->tag)
+        sent->tag == expected->tag && sent->digest == expected->digest)
         return true;
     if (message->op->accepts_fewer && sent->dtype == expected->dtype &&
         frame->size < message->bytes) {

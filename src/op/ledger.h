@@ -33,6 +33,9 @@ typedef struct mu_engine {
     /* The device's: with it, device transfers match by tag too, and it hears of each match, with
      * the lock. Set while the group forms. */
     void (*matched)(void *self, mu_op *transfer);
+    /* The device's, with the lock: false while the host must not yet compare a device collective
+     * with the peers'. It becomes true only when a transfer matches. */
+    bool (*may_compare)(void *self, const mu_op *collective);
 } mu_engine;
 
 /* Whose the other ranks are; gpu/torch_layout.c tells PyTorch's two kinds apart. */

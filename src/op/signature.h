@@ -91,7 +91,7 @@ enum { MU_ON_DEVICE = 1, MU_UNEVEN = 2, MU_REGISTERED_IN = 4, MU_REGISTERED_OUT 
 /* Fields that a kind does not use are zero, so signatures compare as bytes. */
 typedef struct mu_signature {
     uint64_t count;  /* of one block; if uneven, of all (0 for all_to_all_v, which has no total) */
-    uint64_t digest; /* of uneven counts, the place in a coalesced launch, registered offsets */
+    uint64_t digest; /* of uneven counts, its place in a launch or a lane, registered offsets */
     union {
         int32_t root;
         int32_t tag;
