@@ -16,6 +16,17 @@
 /* How often the transport is asked about running work, and graph replays are looked at. */
 #define MU_WATCH_NS (10 * MU_MS)
 
+/* What the ranks tell each other while they form. */
+enum {
+    MU_SHARE_PROFILES,
+    MU_SHARE_ROOT_IDS,
+    MU_SHARE_IDS,
+    MU_SHARE_SETTINGS,
+    MU_SHARE_LANES,
+    MU_SHARE_GPUS
+};
+#define MU_GPU_KEY(step) (MU_KEY_GPU | (uint64_t)(step) << 56)
+
 typedef struct mu_graph mu_graph;
 typedef struct mu_word_page mu_word_page;
 
@@ -36,6 +47,7 @@ struct mu_task {
         int place_in_launch; /* above 0: it follows another transfer of its batch */
         bool handed_over;    /* `ready` is recorded, and the lane's thread is to submit it */
         bool direct;         /* on the caller's stream */
+        uint8_t claim;       /* belongs to check.c */
         bool held;           /* streams wait for `hold_word` to reach `hold_value` */
         uint32_t hold_value;
         int64_t since_ns; /* when it, or its replay, was first seen to be unfinished */
@@ -78,8 +90,6 @@ struct mu_lane {
     mu_list spare;
     int unmatched_sends; /* to oneself; below 0 for receives */
     int64_t polled_ns;
-    uint64_t launched; /* these two count for check.c */
-    uint64_t launched_pairwise;
 
     const mu_transport *added_by;          /* the group's transport when the lane was made */
     struct mu_lane_connection *connection; /* that one's, if it has any; freed with the lane */
@@ -99,13 +109,13 @@ struct mu_gpu {
     mu_ledger *ledger;
     mu_health *health;
     mu_gpu_config config;
-    const struct mu_segment *segment; /* the host backend's */
-    const mu_layout *layout;
+    const struct mu_segment *segment;  /* the host backend's */
+    _Atomic(const mu_layout *) layout; /* changes only with the transport */
     void *layout_state;
 
     _Atomic(const mu_transport *) transport;
-    /* What `transport` starts as, if forming may yet replace it; else NULL. */
-    const mu_transport *provisional;
+    /* What `transport` starts as, while forming may yet replace it; else NULL. */
+    _Atomic(const mu_transport *) provisional;
     bool agreed;                  /* from here on, lanes connect */
     struct mu_nccl_group *nccl;   /* belongs to nccl/ */
     _Atomic(struct mu_ipc *) ipc; /* belongs to ipc/ */
@@ -129,7 +139,7 @@ struct mu_gpu {
     _Atomic bool has_context;
     mu_cuda cuda;
 
-    _Atomic uint64_t *claims; /* belongs to check.c */
+    struct mu_check *check; /* belongs to check.c */
     struct {
         bool are_needed;   /* streams are guarded, and the group spans machines */
         mu_list unchecked; /* tasks, each with a reference */
@@ -153,6 +163,26 @@ static inline bool mu_is_made_of_transfers(mu_kind kind) {
     return kind == MU_GATHER || kind == MU_SCATTER || kind == MU_ALL_TO_ALL;
 }
 
+/* What a collective that is made of transfers sends to `peer`, within its input. */
+static inline mu_block mu_block_sent_to(const mu_op *op, int peer) {
+    int rank = op->ledger->rank;
+    int root = op->signature.root;
+    if (op->signature.kind == MU_GATHER)
+        return (mu_block){0, peer == root ? mu_op_in_block(op, rank).count : 0};
+    return op->signature.kind != MU_SCATTER || rank == root ? mu_op_in_block(op, peer)
+                                                            : (mu_block){0};
+}
+
+/* And what it receives from `peer`, within its output. */
+static inline mu_block mu_block_received_from(const mu_op *op, int peer) {
+    int rank = op->ledger->rank;
+    int root = op->signature.root;
+    if (op->signature.kind == MU_SCATTER)
+        return (mu_block){0, peer == root ? mu_op_out_block(op, rank).count : 0};
+    return op->signature.kind != MU_GATHER || rank == root ? mu_op_out_block(op, peer)
+                                                           : (mu_block){0};
+}
+
 static inline mu_task *mu_task_at(const mu_list *link) {
     return MU_CONTAINER(link, mu_task, link);
 }
@@ -164,6 +194,10 @@ static inline mu_task *mu_task_follower(const mu_task *task) {
 
 static inline const mu_transport *mu_lane_transport(const mu_lane *lane) {
     return lane->gpu->transport;
+}
+
+static inline bool mu_task_is_transfer(const mu_task *task) {
+    return mu_kind_is_transfer(task->op->signature.kind);
 }
 
 /* A lane without peers only copies, and needs no transport for that. */

@@ -16,12 +16,15 @@ static inline bool mu_task_is_checked(const mu_task *task) {
     return last->host.finished;
 }
 
+muster_status mu_check_create(mu_gpu *gpu);
 /* On the forming thread, for a transport that launches before the calls are compared. */
 muster_status mu_check_form(mu_gpu *gpu);
 void mu_check_free(mu_gpu *gpu);
+/* With the lock, as such a transport's task is queued: completes what the host will compare. */
+void mu_check_sign(mu_task *task);
+/* The ledger's hook. */
+bool mu_check_may_compare(void *gpu, const mu_op *collective);
 /* With the lock, for the next task of its lane: whether it may be launched, with its followers. */
-bool mu_check_allows(const mu_task *task);
-/* With the lock, once it has been. */
-void mu_check_count(mu_task *task);
+bool mu_check_allows(mu_task *task);
 
 #endif

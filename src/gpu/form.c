@@ -2,9 +2,12 @@
 
 #include "gpu/ipc/ipc.h"
 #include "gpu/lane.h"
+#include "gpu/nccl/layouts.h"
 #include "gpu/nccl/transport.h"
 #include "gpu/worker.h"
 #include "host/shm/segment.h"
+
+#include <stdlib.h>
 
 muster_status mu_transports_create(mu_gpu *gpu) {
     gpu->transport = &mu_nccl_transport;
@@ -32,8 +35,11 @@ static muster_status switch_to_ipc(mu_gpu *gpu, mu_ipc *ipc) {
     bool has_stopped = gpu->stopping;
     if (!has_stopped) {
         mu_ipc_attach(ipc);
+        /* Its lanes cost next to nothing, whatever MUSTER_GPU_LANES says. */
+        gpu->layout = &mu_pair_layout;
         gpu->transport = &mu_ipc_transport;
         replan_queued_tasks(gpu);
+        mu_ledger_wake(gpu->ledger);
     }
     mu_ledger_unlock(gpu->ledger);
     if (!has_stopped)
@@ -42,12 +48,48 @@ static muster_status switch_to_ipc(mu_gpu *gpu, mu_ipc *ipc) {
     return mu_error(MUSTER_ERR_ABORTED, "group %s has stopped", gpu->ledger->label);
 }
 
+static muster_status stay_with_nccl(mu_gpu *gpu) {
+    mu_ledger_lock(gpu->ledger);
+    gpu->provisional = NULL;
+    mu_ledger_wake(gpu->ledger);
+    mu_ledger_unlock(gpu->ledger);
+    return mu_nccl_form(gpu);
+}
+
+static muster_status refuse_other_lanes(const mu_ledger *ledger, const char *lanes) {
+    static const char *const names[] = {[MU_PAIR_LANES] = "pair", [MU_GROUP_LANES] = "group"};
+    for (int rank = 1; rank < ledger->size; rank++) {
+        if (lanes[rank] != lanes[0])
+            return mu_error(MUSTER_ERR_MISMATCH,
+                            "rank %d has \"%s\" lanes and rank %d has \"%s\" lanes; all ranks need "
+                            "the same gpu_lanes option, or MUSTER_GPU_LANES",
+                            mu_ledger_job_rank(ledger, 0), names[lanes[0] == MU_GROUP_LANES],
+                            mu_ledger_job_rank(ledger, rank), names[lanes[rank] == MU_GROUP_LANES]);
+    }
+    return MUSTER_OK;
+}
+
+static muster_status compare_lanes(mu_gpu *gpu) {
+    const mu_ledger *ledger = gpu->ledger;
+    char own = (char)ledger->settings.gpu_lanes;
+    char *all = malloc(ledger->size);
+    if (!all)
+        return mu_out_of_memory();
+    muster_status status = mu_health_all_gather(gpu->health, NULL, ledger->size,
+                                                MU_GPU_KEY(MU_SHARE_LANES), &own, 1, all);
+    if (status == MUSTER_OK)
+        status = refuse_other_lanes(ledger, all);
+    free(all);
+    return status;
+}
+
 static muster_status choose_transport(mu_gpu *gpu) {
     mu_ipc *ipc = NULL;
     if (gpu->ledger->size == 1)
         return MUSTER_OK;
+    MU_TRY(compare_lanes(gpu));
     MU_TRY(mu_ipc_create(gpu, &ipc));
-    return ipc ? switch_to_ipc(gpu, ipc) : mu_nccl_form(gpu);
+    return ipc ? switch_to_ipc(gpu, ipc) : stay_with_nccl(gpu);
 }
 
 static bool is_ready_or_stopping(const void *arg) {

@@ -86,16 +86,18 @@ static muster_status start_thread(mu_gpu *gpu) {
     return MUSTER_OK;
 }
 
-static bool receives_from_afar(const mu_lane *lane) {
-    const mu_gpu *gpu = lane->gpu;
-    return lane->kind == MU_LANE_COLLECTIVE ||
-           (lane->kind == MU_LANE_RECV && mu_segment_index_of(gpu->segment, lane->peer) < 0);
+static bool receives_from_afar(const mu_task *task) {
+    const mu_op *op = task->op;
+    if (!mu_task_is_transfer(task))
+        return true;
+    return op->signature.kind == MU_RECV &&
+           mu_segment_index_of(task->lane->gpu->segment, op->peer) < 0;
 }
 
 /* A task's word only rises, since a stream may come to an old wait after the task is reused. */
 muster_status mu_hold_begin(mu_task *task) {
     mu_gpu *gpu = task->lane->gpu;
-    if (!receives_from_afar(task->lane) || mu_task_is_checked(task))
+    if (!receives_from_afar(task) || mu_task_is_checked(task))
         return MUSTER_OK;
     MU_TRY(mu_lane_take_word(task->lane, &task->hold_word));
     mu_ledger_lock(gpu->ledger);

@@ -18,6 +18,7 @@ typedef struct mu_layout {
     bool splits_batches;   /* into a task for each transfer */
     bool connects_at_once; /* the collective lane, while the group forms */
     bool needs_nccl;
+    bool reserves_streams; /* see mu_cuda_reserve_streams */
     /* If set, refuses a call whose NCCL operations would not be the other ranks'. */
     muster_status (*check)(const mu_op *entry);
     /* Makes the lane's communicator: on its thread, without the lock. */
@@ -29,6 +30,11 @@ typedef struct mu_layout {
     /* If set, frees the group's `layout_state`. */
     void (*free_state)(void *state);
 } mu_layout;
+
+/* Whether transfers run on the collectives' lane. */
+static inline bool mu_layout_has_one_lane(const mu_layout *layout) {
+    return layout->send_lane == MU_LANE_COLLECTIVE;
+}
 
 static inline mu_lane_kind mu_layout_lane_for(const mu_layout *layout, const mu_op *unit) {
     if (!mu_kind_is_transfer(unit->signature.kind))

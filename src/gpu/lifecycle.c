@@ -12,7 +12,9 @@
 
 static const mu_layout *choose_layout(const mu_ledger *ledger) {
     const mu_layout *theirs = mu_torch_layout_of(ledger);
-    return theirs ? theirs : &mu_pair_layout;
+    if (theirs)
+        return theirs;
+    return ledger->settings.gpu_lanes == MU_GROUP_LANES ? &mu_group_layout : &mu_pair_layout;
 }
 
 static void on_failure(void *self) {
@@ -36,7 +38,8 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
     made->config = *config;
     made->loading.level = MU_LOCK_OUTER;
     made->layout = choose_layout(ledger);
-    if (mu_transports_create(made) != MUSTER_OK) {
+    if (mu_check_create(made) != MUSTER_OK || mu_transports_create(made) != MUSTER_OK) {
+        mu_check_free(made);
         free(made);
         return mu_out_of_memory();
     }
@@ -46,7 +49,8 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
     mu_list_init(&made->holds.unchecked);
     made->forming.number = ledger->size > 1 ? mu_order_next() : 0;
     mu_order_set_late(&made->forming);
-    ledger->device = (mu_engine){.self = made, .poll = mu_gpu_poll, .fail = on_failure};
+    ledger->device = (mu_engine){
+        .self = made, .poll = mu_gpu_poll, .fail = on_failure, .may_compare = mu_check_may_compare};
     *gpu = made;
     return MUSTER_OK;
 }

@@ -80,6 +80,10 @@ static bool lacks_own_half(mu_gpu *gpu, mu_op *op, bool posted) {
 static muster_status prepare_unit(mu_gpu *gpu, mu_op *unit, const mu_capture *capture) {
     mu_lane *lane = NULL;
     mu_task *task = NULL;
+    /* The layout that puts transfers on the collective lane may yet go with its transport. */
+    if (mu_layout_lane_for(gpu->layout, unit) == MU_LANE_COLLECTIVE &&
+        mu_kind_is_transfer(unit->signature.kind))
+        (void)mu_gpu_await_transport(gpu);
     MU_TRY(mu_lane_get(gpu, mu_layout_lane_for(gpu->layout, unit), unit->peer, &lane));
     MU_TRY(mu_task_take(lane, unit, &task));
     const mu_transport *transport = gpu->transport;
@@ -133,12 +137,14 @@ void mu_gpu_unprepare(mu_gpu *gpu, mu_op *op) {
 /* ---- Queueing ---- */
 
 /* A batch makes one launch on each lane. A second would wait in a hardware queue, ahead of the
- * transfers on other lanes that the peer needs first. */
+ * transfers on other lanes that the peer needs first. On a pair's lane the transfers all go one
+ * way, so a very long batch may take several. */
 static void join_launch(mu_task *task) {
     mu_list *queue = &task->lane->queue;
     mu_task *last = mu_list_empty(queue) ? NULL : mu_task_at(queue->previous);
     if (last && last->use.order.number == task->use.order.number &&
-        last->use.place_in_launch + 1 < mu_most_in_flight) {
+        (task->lane->kind == MU_LANE_COLLECTIVE ||
+         last->use.place_in_launch + 1 < mu_most_in_flight)) {
         last->op->device.follower = task->op;
         task->use.place_in_launch = last->use.place_in_launch + 1;
     }
@@ -154,6 +160,7 @@ void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
         if (mu_lane_has_peers(task->lane) && mu_lane_transport(task->lane)->waits_on_gpu) {
             task->use.order.number = number;
             join_launch(task);
+            mu_check_sign(task);
         }
         mu_list_append(&task->lane->queue, &task->link);
         if (task->lane == gpu->self_lane)
@@ -164,7 +171,7 @@ void mu_gpu_enqueue(mu_gpu *gpu, mu_op *op) {
 /* ---- Launching ---- */
 
 /* Whether submitting on this thread would wait for no peer. */
-static bool may_submit_here(const mu_task *task) {
+static bool may_submit_here(mu_task *task) {
     const mu_lane *lane = task->lane;
     return !lane->gpu->stopping && lane->state == MU_LANE_READY && !lane->busy &&
            lane->queue.next == &task->link && lane->kind != MU_LANE_SELF &&

@@ -78,8 +78,9 @@ static muster_status put_on_stream(mu_task *task, mu_task *partner) {
             MU_TRY(mu_hold_begin(launched));
     }
     MU_TRY(partner ? copy_to_self(task, partner, stream) : launch(task, stream));
-    /* A wait behind a receive on its side stream could hold up the sends of other lanes. */
-    if (task->use.held && (task->use.direct || task->lane->kind == MU_LANE_COLLECTIVE))
+    /* A wait behind a receive on its side stream could hold up the sends that its peer waits for.
+     */
+    if (task->use.held && (task->use.direct || !mu_task_is_transfer(task)))
         MU_TRY(mu_hold_stream(task, stream));
     MU_TRY(before_record(task, MU_MARK_DONE, stream));
     if (partner)
@@ -96,7 +97,6 @@ static void leave_queue(mu_task *task) {
     mu_order_clear_late(&task->use.order);
     MU_EACH_ENTRY(entry, task->op)
         mu_ledger_mark_submitted(entry);
-    mu_check_count(task);
     if (task->use.graph) {
         mu_list_append(&task->use.graph->tasks, &task->link);
         finish(task);
@@ -127,7 +127,7 @@ muster_status mu_task_follow(const mu_task *task, mu_stream *stream) {
     if (task->use.direct && stream == task->op->stream)
         return MUSTER_OK;
     MU_TRY(wait_for_event(task, MU_MARK_DONE, stream));
-    if (task->use.held && task->lane->kind == MU_LANE_RECV)
+    if (task->use.held && mu_task_is_transfer(task))
         return mu_hold_stream(task, stream);
     return MUSTER_OK;
 }

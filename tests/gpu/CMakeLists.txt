@@ -49,6 +49,16 @@ add_dependencies(tests gpu_without_poll)
 add_test(NAME gpu_without_poll_fails COMMAND gpu_without_poll launches_are_late)
 set_tests_properties(gpu_without_poll_fails PROPERTIES PASS_REGULAR_EXPRESSION "FAIL muster_reads")
 
+# What holds for any lanes, again with the group's.
+function(add_group_lanes_test program)
+  add_test(NAME gpu_${program}_with_group_lanes COMMAND gpu_${program}_test ${ARGN})
+  set_tests_properties(gpu_${program}_with_group_lanes PROPERTIES ENVIRONMENT MUSTER_GPU_LANES=group)
+endfunction()
+add_group_lanes_test(model on_4_ranks one_hardware_queue)
+add_group_lanes_test(transfers mismatch tags_out all_pairs keep_their_order)
+add_group_lanes_test(graphs collectives_and_transfers)
+add_group_lanes_test(release a_send_of_another_type failed_send)
+
 add_test(NAME gpu_kernel_is_current COMMAND ${PROJECT_SOURCE_DIR}/src/gpu/ipc/kernel/generate.sh
                                             --check)
 
@@ -65,7 +75,7 @@ endfunction()
 set(MUSTER_OLD_NCCL "" CACHE FILEPATH "libnccl.so.2 of NCCL 2.22.3, for tests on a real GPU")
 set(in_full TEST_TRANSFERS=10000 TEST_FIRST_CONTACTS=100)
 foreach(program transfers collectives model faults graphs chaos shared shared_faults shared_model
-                shared_wrap release buffers idle)
+                shared_wrap release buffers idle lanes)
   add_real_test(${program} ${program})
 endforeach()
 foreach(mode auto nonblocking blocking)

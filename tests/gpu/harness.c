@@ -99,6 +99,14 @@ void gpu_run_in_one_queue(int size, void (*body)(int rank)) {
     gpu_run(size, body);
 }
 
+void gpu_run_on_machines(int size, void (*body)(int rank)) {
+    char text[256];
+    if (muster_probe("ucx", text, sizeof text) != MUSTER_OK)
+        test_skip("UCX is not installed");
+    setenv("TEST_RANKS_PER_HOST", "1", 1);
+    gpu_run(size, body);
+}
+
 void gpu_run_sharing(int size, void (*body)(int rank)) {
     on_one_gpu = true;
     gpu_run(size, body);

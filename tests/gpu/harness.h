@@ -39,6 +39,8 @@ void gpu_run(int size, void (*body)(int rank));
 void gpu_run_each_flavour(int size, void (*body)(int rank));
 /* gpu_run, with all streams in one hardware queue, where every false dependency shows. */
 void gpu_run_in_one_queue(int size, void (*body)(int rank));
+/* gpu_run, with each rank on a machine of its own as far as muster knows. */
+void gpu_run_on_machines(int size, void (*body)(int rank));
 void gpu_run_sharing(int size, void (*body)(int rank));
 void gpu_run_sharing_serially(int size, void (*body)(int rank));
 /* Chooses the stand-in's version of NCCL, and MUSTER_NCCL_MODE. */

@@ -41,14 +41,6 @@ static muster_status add_up(muster_group *group, int32_t *number, muster_op op) 
     return muster_all_reduce(group, number, number, 1, MUSTER_I32, op, NULL);
 }
 
-static void run_on_machines(int size, void (*body)(int rank)) {
-    char text[256];
-    if (muster_probe("ucx", text, sizeof text) != MUSTER_OK)
-        test_skip("UCX is not installed");
-    setenv("TEST_RANKS_PER_HOST", "1", 1);
-    gpu_run(size, body);
-}
-
 /* Rank 1's stream is held up, so the others' kernels wait. Rank 3, whose hook is slow, has no link
  * of its own to rank 0. */
 static void abort_under_waiting_kernels(int rank) {
@@ -80,7 +72,7 @@ TEST(every_hook_runs_first_on_a_shared_gpu) {
 }
 
 TEST(every_hook_runs_first_across_machines) {
-    run_on_machines(gpu_is_real() ? 4 : 9, abort_under_waiting_kernels);
+    gpu_run_on_machines(gpu_is_real() ? 4 : 9, abort_under_waiting_kernels);
 }
 
 /* A call that was refused, or whose stream has gone on, must have been preceded by the hook. */
@@ -149,12 +141,12 @@ static void exchange_other_counts(int rank) {
     check_no_garbage_unannounced(group, rank, posted);
 }
 
-#define MISMATCH_TESTS(name, body) \
-    TEST(name) {                   \
-        gpu_run(2, body);          \
-    }                              \
-    TEST(name##_across_machines) { \
-        run_on_machines(2, body);  \
+#define MISMATCH_TESTS(name, body)    \
+    TEST(name) {                      \
+        gpu_run(2, body);             \
+    }                                 \
+    TEST(name##_across_machines) {    \
+        gpu_run_on_machines(2, body); \
     }
 
 MISMATCH_TESTS(different_reductions_give_no_result, reduce_differently)

@@ -44,7 +44,7 @@ static muster_status choose(mu_gpu *gpu, candidate *all, bool *chosen) {
         return MUSTER_OK;
     memcpy(own.uuid, gpu->cuda.uuid, sizeof own.uuid);
     MU_TRY(identify_process(&own.process));
-    MU_TRY(mu_health_all_gather(gpu->health, NULL, size, MU_KEY_GPU | UINT64_C(8) << 56, &own,
+    MU_TRY(mu_health_all_gather(gpu->health, NULL, size, MU_GPU_KEY(MU_SHARE_GPUS), &own,
                                 sizeof own, all));
     for (int rank = 0; rank < size; rank++)
         *chosen &= all[rank].willing && memcmp(all[rank].uuid, own.uuid, sizeof own.uuid) == 0;

@@ -8,8 +8,6 @@
 
 int mu_ranks_per_root = 128;
 
-#define EXCHANGE(step) (MU_KEY_GPU | (uint64_t)(step) << 56)
-
 typedef struct profile {
     uint64_t device; /* equal where NCCL would see one GPU twice */
     int32_t nccl_version;
@@ -95,8 +93,8 @@ static muster_status compare_profiles(mu_gpu *gpu, bool *all_inherited) {
     profile *profiles = calloc(size, sizeof *profiles);
     if (!profiles)
         return mu_out_of_memory();
-    muster_status status =
-        mu_health_all_gather(gpu->health, NULL, size, EXCHANGE(0), &own, sizeof own, profiles);
+    muster_status status = mu_health_all_gather(
+        gpu->health, NULL, size, MU_GPU_KEY(MU_SHARE_PROFILES), &own, sizeof own, profiles);
     if (status == MUSTER_OK)
         status = compare(gpu, profiles, all_inherited);
     if (status == MUSTER_OK && nccl_can_share(gpu))
@@ -117,10 +115,10 @@ static muster_status gather_ids(mu_gpu *gpu, int *roots) {
     if (is_root) {
         mu_nccl_id id;
         MU_TRY(MU_NCCL(mu_nccl_of(gpu), ncclGetUniqueId, &id));
-        MU_TRY(mu_health_all_gather(gpu->health, roots, count, EXCHANGE(1), &id, sizeof id,
-                                    gpu->nccl->ids));
+        MU_TRY(mu_health_all_gather(gpu->health, roots, count, MU_GPU_KEY(MU_SHARE_ROOT_IDS), &id,
+                                    sizeof id, gpu->nccl->ids));
     }
-    return mu_health_broadcast(gpu->health, NULL, size, EXCHANGE(2), gpu->nccl->ids,
+    return mu_health_broadcast(gpu->health, NULL, size, MU_GPU_KEY(MU_SHARE_IDS), gpu->nccl->ids,
                                count * sizeof *gpu->nccl->ids);
 }
 
@@ -158,7 +156,8 @@ muster_status mu_nccl_learn_of_shared_aborts(mu_gpu *gpu) {
     char *all = malloc(size);
     if (!all)
         return mu_out_of_memory();
-    muster_status status = mu_health_all_gather(gpu->health, NULL, size, EXCHANGE(3), &own, 1, all);
+    muster_status status =
+        mu_health_all_gather(gpu->health, NULL, size, MU_GPU_KEY(MU_SHARE_SETTINGS), &own, 1, all);
     gpu->nccl->children_share_aborts = status == MUSTER_OK && memchr(all, 1, size);
     free(all);
     return status;

@@ -43,6 +43,7 @@ muster_status mu_gpu_need_nccl(mu_gpu *gpu) {
 }
 
 muster_status mu_nccl_group_prepare(mu_gpu *gpu) {
-    MU_TRY(mu_cuda_reserve_streams(&gpu->cuda, (int)gpu->ledger->settings.gpu_streams));
+    if (gpu->layout->reserves_streams)
+        MU_TRY(mu_cuda_reserve_streams(&gpu->cuda, (int)gpu->ledger->settings.gpu_streams));
     return mu_gpu_need_nccl(gpu);
 }

@@ -59,7 +59,8 @@ muster_status mu_nccl_check_call(mu_gpu *gpu, const mu_signature *signature) {
 static uint64_t add_route(uint64_t hash, const mu_op *op) {
     mu_signature signature = op->signature;
     if (mu_kind_is_transfer(signature.kind))
-        hash = mu_hash_word(hash, op->peer);
+        return mu_hash_word(mu_hash_word(hash, op->peer),
+                            2 * signature.kind + (signature.count > 0));
     if (mu_is_made_of_transfers(signature.kind)) {
         signature.count = signature.count > 0;
         signature.digest = 0;
@@ -85,8 +86,10 @@ static uint64_t *slot_of_route(const mu_task *task) {
 
 bool mu_nccl_launches_at_once(const mu_task *task) {
     const mu_lane *lane = task->lane;
-    if (lane->connection->has_routes && *slot_of_route(task) != task->use.nccl.route)
-        return false;
+    for (; task && lane->connection->has_routes; task = mu_task_follower(task)) {
+        if (*slot_of_route(task) != task->use.nccl.route)
+            return false;
+    }
     return !mu_lane_has_peers(lane) || !mu_nccl_needs_own_thread(mu_nccl_of(lane->gpu));
 }
 
@@ -118,25 +121,9 @@ static muster_status receive_block(const call *c, mu_block block, int peer) {
                    block.count * c->element, MU_NCCL_U8, peer, c->comm, c->stream);
 }
 
-static mu_block only_block(mu_block block) {
-    return (mu_block){0, block.count};
-}
-
 static muster_status exchange_with(const call *c, int peer) {
-    const mu_op *op = c->op;
-    int rank = op->ledger->rank;
-    int root = op->signature.root;
-    mu_block sent = mu_op_in_block(op, peer);
-    mu_block received = mu_op_out_block(op, peer);
-    if (op->signature.kind == MU_GATHER) {
-        sent = peer == root ? only_block(mu_op_in_block(op, rank)) : (mu_block){0};
-        received = rank == root ? received : (mu_block){0};
-    } else if (op->signature.kind == MU_SCATTER) {
-        sent = rank == root ? sent : (mu_block){0};
-        received = peer == root ? only_block(mu_op_out_block(op, rank)) : (mu_block){0};
-    }
-    MU_TRY(send_block(c, sent, peer));
-    return receive_block(c, received, peer);
+    MU_TRY(send_block(c, mu_block_sent_to(c->op, peer), peer));
+    return receive_block(c, mu_block_received_from(c->op, peer), peer);
 }
 
 static muster_status broadcast_block(const call *c, mu_block block, int root) {
@@ -305,7 +292,7 @@ static muster_status launch(mu_task *task, mu_stream *stream) {
 
 muster_status mu_nccl_launch(mu_task *task, mu_stream *stream) {
     MU_TRY(launch(task, stream));
-    if (task->lane->connection->has_routes)
+    for (; task && task->lane->connection->has_routes; task = mu_task_follower(task))
         *slot_of_route(task) = task->use.nccl.route;
     return MUSTER_OK;
 }

@@ -1,5 +1,8 @@
-/* Among muster's ranks, each direction of a pair has a lane. Its communicator comes from an id that
- * its sender makes; the collective lane's comes from the group's ids or from its parent's. */
+/* The layouts among muster's own ranks, which MUSTER_GPU_LANES chooses between: a lane for each
+ * direction of a pair, or everything on the collective lane.
+ *
+ * A pair's communicator comes from an id that its sender makes; the collective lane's comes from
+ * the group's ids or from its parent's. */
 #include "gpu/nccl/layouts.h"
 
 #include "gpu/lane.h"
@@ -92,4 +95,11 @@ const mu_layout mu_pair_layout = {.send_lane = MU_LANE_SEND,
                                   .shake_hands = shake_hands,
                                   .on_message = on_message,
                                   .splits_batches = true,
-                                  .connects_at_once = true};
+                                  .connects_at_once = true,
+                                  .reserves_streams = true};
+
+const mu_layout mu_group_layout = {.send_lane = MU_LANE_COLLECTIVE,
+                                   .recv_lane = MU_LANE_COLLECTIVE,
+                                   .connect = connect_all,
+                                   .splits_batches = true,
+                                   .connects_at_once = true};
