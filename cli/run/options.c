@@ -8,7 +8,18 @@
 #include <strings.h>
 
 enum { MOST_NODES = 65536, MOST_RESTARTS = 1000000, LONGEST_GRACE = 86400 };
-enum { LABEL = 256, BIND, SHARE_GPU, KEEP_GOING, RESTARTS, GRACE, NODES, NODE_RANK, RENDEZVOUS };
+enum {
+    LABEL = 256,
+    BIND,
+    SHARE_GPU,
+    TORCH,
+    KEEP_GOING,
+    RESTARTS,
+    GRACE,
+    NODES,
+    NODE_RANK,
+    RENDEZVOUS
+};
 
 static const char usage[] =
     "usage: muster run -n N [OPTIONS] [--] PROGRAM [ARGUMENTS]\n"
@@ -20,6 +31,7 @@ static const char usage[] =
     "  --label                 begin each line of output with [rank N]\n"
     "  --bind                  give each rank its own share of the cores\n"
     "  --share-gpu             let NCCL, where it is used, run several ranks on one GPU\n"
+    "  --torch                 put muster in the place of PyTorch's nccl and gloo backends\n"
     "  --keep-going            let the other ranks run on when one fails\n"
     "  --restarts N            the same, and replace up to N failed ranks; a replacement has\n"
     "                          MUSTER_RESTART_COUNT above 0 and should call muster_group_join\n"
@@ -35,6 +47,7 @@ static const struct option long_options[] = {
     {"label", no_argument, NULL, LABEL},
     {"bind", no_argument, NULL, BIND},
     {"share-gpu", no_argument, NULL, SHARE_GPU},
+    {"torch", no_argument, NULL, TORCH},
     {"keep-going", no_argument, NULL, KEEP_GOING},
     {"restarts", required_argument, NULL, RESTARTS},
     {"grace", required_argument, NULL, GRACE},
@@ -93,6 +106,8 @@ static int take_option(int option, const char *word, run_options *options) {
         return take_flag(&options->bind);
     case SHARE_GPU:
         return take_flag(&options->share_gpu);
+    case TORCH:
+        return take_flag(&options->torch);
     case KEEP_GOING:
         return take_flag(&options->keep_going);
     case RESTARTS:

@@ -15,6 +15,7 @@ typedef struct run_options {
     bool label;
     bool bind;
     bool share_gpu;
+    bool torch;
     bool keep_going;
     const char *rendezvous; /* "host:port" */
     char **program;

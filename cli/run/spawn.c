@@ -78,6 +78,7 @@ static bool set_variables(const run_spawner *spawner, int local_rank, int restar
            set_number("MUSTER_RESTART_COUNT", restart_count) &&
            set_text("MUSTER_LAUNCHER_SOCKET", spawner->reports.socket_name) &&
            (!options->label || set_default("PYTHONUNBUFFERED", "1")) &&
+           (!options->torch || set_text("MUSTER_TORCH_REPLACE", "nccl,gloo")) &&
            (!options->share_gpu || set_gpu_sharing(spawner, local_rank));
 }
 

@@ -10,6 +10,11 @@ foreach(part ${parts} ${PROJECT_SOURCE_DIR}/include ${PROJECT_BINARY_DIR}/bin
   file(CREATE_LINK ${part} ${package}/${name} SYMBOLIC)
 endforeach()
 
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python/muster_autoload ${package}_autoload SYMBOLIC)
+file(WRITE ${package}_comm-0.dist-info/METADATA "Name: muster-comm\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${package}_comm-0.dist-info/entry_points.txt
+     "[torch.backends]\nmuster = muster_autoload:load\n")
+
 # It uses the Python that is on the PATH when it runs, which may be a virtual environment's.
 if(NOT MUSTER_SANITIZE)
   add_test(NAME python_tests

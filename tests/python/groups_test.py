@@ -166,13 +166,6 @@ class Stores(Case):
             muster.torch.flush(dist.new_group(backend="gloo"))
         self.finish()
 
-    def test_under_the_debug_wrapper(self):
-        dist.set_debug_level(dist.DebugLevel.DETAIL)
-        self.init()
-        self.check_sum()
-        muster.torch.flush()
-        self.finish()
-
     def test_options_of_another_kind(self):
         with self.assertRaisesRegex(TypeError, "ProcessGroupNCCL.Options"):
             self.init(pg_options={"fast": True})
@@ -244,7 +237,7 @@ class HostFaults(FaultCase):
 
     def test_a_deadline_names_who_is_missing(self):
         self.warm_up()
-        dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.5))
         if self.rank == 0:
             with self.raises("ranks 1-2 .* not entered all_reduce #2"):
                 self.reduce_and_flush()

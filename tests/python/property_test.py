@@ -1,6 +1,7 @@
 """Every value that a random program reads is right, or the program has had an exception first.
 
-TEST_SEED is the first seed, and TEST_RUNS how many programs run in each place.
+TEST_SEED is the first seed, and TEST_RUNS how many programs run in each place. With
+TEST_REPLACE=1 they all ask for "gloo" and "nccl", which muster replaces.
 """
 
 import torch_ranks  # isort: skip
@@ -23,16 +24,16 @@ RUNS = int(os.environ.get("TEST_RUNS", 20 if ranks.ON_GPU else 120))
 
 
 class Programs(unittest.TestCase):
-    def check(self, transport, first):
+    def check(self, transport, first, runs=RUNS):
         devices.prepare(transport)
         total = search.Outcome()
         jobs = 1 if ranks.ON_GPU else 3
-        for outcome in search.run_seeds([transport], range(first, first + RUNS), jobs):
+        for outcome in search.run_seeds([transport], range(first, first + runs), jobs):
             total.add(outcome)
             if total.failures:
                 self.fail(f"\n{total.failures[0]}")
         print(f"({total})", end=" ", file=sys.stderr, flush=True)
-        self.assertEqual(total.counts["programs"], RUNS)
+        self.assertEqual(total.counts["programs"], runs)
 
     @ranks.on_cpu_only
     def test_on_the_cpu(self):
@@ -47,6 +48,13 @@ class Programs(unittest.TestCase):
     @stand_ins.are_needed
     def test_over_ipc(self):
         self.check("ipc", FIRST + 2 * RUNS)
+
+    @ranks.on_cpu_only
+    @stand_ins.are_needed
+    def test_in_place_of_gloo_and_nccl(self):
+        with mock.patch.dict(os.environ, TEST_REPLACE="1"):
+            for transport in None, "nccl":
+                self.check(transport, FIRST + 3 * RUNS, RUNS // 5)
 
     @ranks.on_gpu_only
     def test_on_the_gpu(self):

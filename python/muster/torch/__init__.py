@@ -1,15 +1,22 @@
-"""The torch.distributed backend. Import this, then call init_process_group("muster")."""
+"""The torch.distributed backend. Import this, then call init_process_group("muster").
+
+Or call replace(), after which "nccl" and "gloo" are muster's too.
+"""
 
 import torch.distributed as dist
 
-from ._groups import NAME, create_backend, flush, shrink
+from . import _patches
+from ._groups import create_backend, flush, shrink
+from ._options import NAME
+from ._replace import replace
 
-__all__ = ["flush", "register", "shrink"]
+__all__ = ["flush", "register", "replace", "shrink"]
 
 
 def register() -> None:
     """Importing this module calls it, as does PyTorch's entry point."""
     dist.Backend.register_backend(NAME, create_backend, extended_api=True, devices=["cpu", "cuda"])
+    _patches.apply()
 
 
 register()

@@ -21,7 +21,8 @@ from .._library import LIBRARY_PATH, PACKAGE
 MODULE = "muster_torch_backend"
 SOURCES = Path(__file__).parent / "backend"
 TORCH = Path(torch.__file__).parent
-OLDEST_TORCH = (2, 11)
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+OLDEST_RELEASE = (2, 8)
 _HEADERS = [PACKAGE / "include" / "muster.h", PACKAGE / "native" / "alarm.h"]
 _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
 
@@ -30,7 +31,8 @@ def compiler_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     system_folders = [TORCH / "include", sysconfig.get_path("include")]
     own_folders = [f"-I{header.parent}" for header in _HEADERS]
-    return [*_FLAGS, abi, *own_folders, *(f"-isystem{f}" for f in system_folders)]
+    release = f"-DMUSTER_TORCH_RELEASE={RELEASE[0] * 100 + RELEASE[1]}"
+    return [*_FLAGS, abi, release, *own_folders, *(f"-isystem{f}" for f in system_folders)]
 
 
 def _cache_folder() -> Path:
@@ -68,8 +70,8 @@ def _compile(output: Path) -> None:
 
 def build() -> Path:
     """Of the processes that call it at once, one compiles and the others wait."""
-    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
-        raise RuntimeError(f"muster needs PyTorch 2.11 or later, not {torch.__version__}")
+    if RELEASE < OLDEST_RELEASE:
+        raise RuntimeError(f"muster needs PyTorch 2.8 or later, not {torch.__version__}")
     folder = _cache_folder()
     path = folder / f"{MODULE}-{_fingerprint()}.so"
     if path.exists():

@@ -1,54 +1,113 @@
 """Making backends, and what PyTorch has no call for."""
 
+import copy
 import functools
-import math
 import secrets
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, ProcessGroup, TCPStore
+from torch._C._distributed_c10d import PrefixStore, ProcessGroup, Store, TCPStore
 
 from .. import _alarms, _ending
 from .._group import Group
 from .._handle import make_group
-from .._library import Error, c_integer
-from . import _build, _futures, _venue
+from .._library import Error, Status, c_integer
+from . import _build, _extras, _futures, _options, _recorder, _venue
+from ._notices import say_once
+from ._options import NAME
 
-NAME = "muster"
+
+def _make_failure(message: str, status: Status) -> Exception:
+    _recorder.dump_after_failure()
+    return dist.DistBackendError(message)
 
 
 @functools.cache
 def _extension() -> ModuleType:
     module = _build.load()
-    module.connect(_ending, _futures)
-    _alarms.makers[_alarms.TORCH] = lambda message, _: dist.DistBackendError(message)
+    module.connect(_ending, _futures, sys.modules[__name__])
+    _extras.add_to(module.Backend)
+    _recorder.start(module)
+    _alarms.makers[_alarms.TORCH] = _make_failure
     return module
 
 
-def _gpu_settings(options: Any) -> tuple[bool, int, int]:
-    if options is None:
-        return False, 0, 0
-    if getattr(options, "backend", None) == NAME:
-        return options.is_high_priority, options.min_ctas, options.max_ctas
-    if getattr(options, "backend", None) != "nccl":
-        raise TypeError(f"muster's pg_options are a ProcessGroupNCCL.Options, not {options!r}")
-    config = options.config  # a bound that is not set is negative
-    return options.is_high_priority_stream, max(config.min_ctas, 0), max(config.max_ctas, 0)
+def is_musters(backend: Any) -> bool:
+    """Without compiling anything."""
+    return (type(backend).__module__, type(backend).__name__) == (_build.MODULE, "Backend")
+
+
+def backends_of(group: Any) -> list[Any]:
+    """Each once; none if this rank is not in the group."""
+    if not isinstance(group, ProcessGroup):
+        return []
+    return list(dict.fromkeys(map(group._get_backend, group._device_types)))
+
+
+def settings_for(name: str, options: Any, timeout: timedelta) -> Any:
+    settings = _extension().Settings(name)
+    settings._timeout = timeout
+    _options.take_options(settings, options)
+    _options.take_variables(settings)
+    return settings
+
+
+def child_settings(parent: Any, options: Any) -> Any:
+    """The backend calls this when it is split, shrunk or merged."""
+    settings = copy.deepcopy(parent)
+    settings._timeout = options._timeout if options else parent._timeout
+    _options.take_options(settings, options)
+    _options.take_variables(settings)
+    _report_dropped(parent.backend, options)
+    return settings
+
+
+def _report_dropped(name: str, options: Any) -> None:
+    for dropped in _options.list_dropped(name, options):
+        say_once(f"ignoring {dropped}")
+
+
+def make(
+    store: Store,
+    rank: int,
+    size: int,
+    settings: Any,
+    options: Any = None,
+    label: str = "merged",
+    job_ranks: Sequence[int] = (),
+) -> Any:
+    extension = _extension()
+    if rank == 0:
+        _report_dropped(settings.backend, options)
+    _ending.watch(_ending.Owner(extension.abort_all, extension.close_all))
+    address = _venue.find_address(store, rank)
+    name = _venue.agree_on_name(store, label, size, job_ranks)
+    backend = extension.create(address, name, store, rank, size, settings)
+    if len(job_ranks) == size:
+        backend.set_job_ranks(job_ranks)
+    return backend
 
 
 def create_backend(group: Any, options: Any) -> Any:
-    settings = _gpu_settings(options)
-    extension = _extension()
-    _ending.watch(_ending.Owner(extension.abort_all, extension.close_all))
-    return extension.create(
-        _venue.find_address(group.store, group.group_rank),
-        _venue.agree_on_name(group.store, group.group_id, group.group_size),
+    if options is not None and getattr(options, "backend", None) not in (NAME, "nccl"):
+        raise TypeError(f"muster's pg_options are a ProcessGroupNCCL.Options, not {options!r}")
+    # PyTorch 2.8's split_group passes most of the facts in the options alone.
+    is_bare = not group.group_id and options is not None
+    settings = settings_for(NAME, options, options._timeout if is_bare else group.timeout)
+    job_ranks = (options if is_bare else group).global_ranks_in_group
+    return make(
+        group.store,
         group.group_rank,
         group.group_size,
-        math.ceil(group.timeout.total_seconds() * 1000),
-        *settings,
+        settings,
+        options,
+        group.group_id,
+        job_ranks,
     )
 
 
@@ -56,17 +115,15 @@ def _backend_of(group: ProcessGroup | None) -> tuple[ProcessGroup, Any]:
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
         raise ValueError("there is no process group, or this rank is not in it")
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
-        if isinstance(backend, _extension().Backend):
-            return group, backend
+    for backend in filter(is_musters, backends_of(group)):
+        return group, backend
     raise ValueError(f"the group's backend is {dist.get_backend(group)}, not {NAME}")
 
 
 def flush(group: ProcessGroup | None = None) -> None:
     """Waits for all that this rank has posted to the group, and raises unless its data is good."""
-    _backend_of(group)[1].flush()
+    for backend in filter(is_musters, backends_of(_backend_of(group)[0])):
+        backend.flush()
 
 
 def _meet_survivors(backend: Any, host: str, min_size: int) -> tuple[list[int], str, int, str]:
@@ -89,6 +146,7 @@ def shrink(min_size: int = 1) -> list[int]:
     world, backend = _backend_of(None)
     _extension().note_all_raised()  # the program has given them all up
     old_rank, config, options = world.rank(), dist.get_backend(), backend.options
+    nccl_options = next((b.options for b in backends_of(world) if b.name() == "nccl"), None)
     try:
         ranks, host, port, prefix = _meet_survivors(
             backend, _venue.own_host(world.get_group_store()), min_size
@@ -102,7 +160,7 @@ def shrink(min_size: int = 1) -> list[int]:
         rank=ranks.index(old_rank),
         world_size=len(ranks),
         timeout=options._timeout,
-        pg_options=None if "nccl" in config else options,
+        pg_options=nccl_options or options,
         device_id=world.bound_device_id,
     )
     return ranks

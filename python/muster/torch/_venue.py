@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import struct
+from collections.abc import Sequence
 from ctypes import byref, c_void_p
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
@@ -74,7 +75,11 @@ def find_address(store: Store, rank: int) -> str:
     return store.get(key).decode()
 
 
-def agree_on_name(store: Store, group_id: str, size: int) -> str:
-    """muster sees the store without its prefixes, so a token keeps apart the jobs that share it."""
-    token = store.compare_set(f"muster/token/{size}", "", secrets.token_hex(4)).decode()
+def agree_on_name(store: Store, group_id: str, size: int, job_ranks: Sequence[int]) -> str:
+    """muster sees the store without its prefixes, so a token keeps apart the jobs that share it.
+
+    PyTorch 2.8 gives all the groups of a split the same prefix, and their first ranks differ.
+    """
+    key = f"muster/token/{size}/{min(job_ranks, default=0)}"
+    token = store.compare_set(key, "", secrets.token_hex(4)).decode()
     return f"{group_id[:_LONGEST_ID]}@{token}"

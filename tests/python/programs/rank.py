@@ -7,8 +7,10 @@ import signal
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
+from unittest import mock
 
 import devices
+import muster.torch
 import ranks
 import torch
 import torch.distributed as dist
@@ -33,12 +35,23 @@ class Rank:
         self.platform = devices.start(job.transport, rank)
         self.groups = []
 
+    def choose_backend(self):
+        if os.environ.get("TEST_REPLACE") != "1":
+            return "muster"
+        muster.torch.replace()
+        if not self.job.transport:
+            return "gloo"
+        # The programs' transfers cross in ways that ProcessGroupNCCL's order does not allow.
+        os.environ.setdefault("MUSTER_GPU_LANES", "pair")
+        mock.patch("torch.cuda.device_count", return_value=self.job.size).start()
+        return f"cpu:gloo,{self.platform.device.type}:nccl"
+
     def join(self, listener):
         port, timeout = listener.getsockname()[1], timedelta(seconds=ranks.SECONDS * 0.75)
         hosted = listener.detach() if self.rank == 0 else listener.close()
         store = dist.TCPStore("127.0.0.1", port, is_master=self.rank == 0, master_listen_fd=hosted)
         dist.init_process_group(
-            "muster",
+            self.choose_backend(),
             store=store,
             rank=self.rank,
             world_size=self.job.size,
@@ -79,7 +92,7 @@ class Rank:
         program = interpreter.program
         seconds = ABSENCE_SECONDS if program.fault.kind == "absence" else FAULT_SECONDS
         for group in self.own_groups():
-            group.set_timeout(timedelta(seconds=seconds))
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
         try:
             try:
                 interpreter.run(program.steps)

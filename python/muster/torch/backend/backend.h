@@ -5,9 +5,11 @@
 #include "backlog.h"
 #include "bundle.h"
 #include "sequence.h"
+#include "settings.h"
+#include "timeouts.h"
 
 #include <c10/util/FunctionRef.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <map>
 
@@ -25,49 +27,73 @@ template <typename Item> Item &only(std::vector<Item> &list) {
     return list.front();
 }
 
+using Store = c10::intrusive_ptr<c10d::Store>;
+
+// These two are in module.cpp, and call _groups.py. `options` may be null.
+c10::intrusive_ptr<Settings> ask_for_child_settings(const c10::intrusive_ptr<Settings> &parent,
+                                                    const c10::intrusive_ptr<Options> &options);
+c10::intrusive_ptr<c10d::Backend> ask_for_backend(const Store &store, int rank, int size,
+                                                  const c10::intrusive_ptr<Settings> &settings);
+
 class Backend : public c10d::Backend {
   public:
-    struct Settings : c10d::Backend::Options {
-        Settings() : Options("muster") {
-        }
+    static c10::intrusive_ptr<Backend> create(const Venue &venue, const Store &store, int rank,
+                                              int size, const Settings &settings);
 
-        // Later releases have it as a virtual method.
-        c10::intrusive_ptr<Options> clone() const {
-            return c10::make_intrusive<Settings>(*this);
-        }
-
-        bool is_high_priority = false;
-        int min_ctas = 0;
-        int max_ctas = 0;
-    };
-
-    static c10::intrusive_ptr<Backend> create(const Venue &venue, int rank, int size,
-                                              const Settings &settings);
-
-    Backend(Venue venue, int rank, int size, const Settings &settings);
+    Backend(Venue venue, Store store, int rank, int size, const Settings &settings);
     ~Backend() override;
 
     // ---- backend.cpp ----
 
     void flush();
     muster_status shrink_host_group(int min_size, muster_group **survivors);
+    void register_memory(uintptr_t address, size_t bytes);
+    void deregister_memory(uintptr_t address);
     c10::intrusive_ptr<Settings> settings() const;
+    uint64_t id() const {
+        return id_;
+    }
 
     const std::string getBackendName() const override;
-    c10::intrusive_ptr<Options> getBackendOptions() override;
-    void setTimeout(std::chrono::milliseconds timeout) override;
+    c10::intrusive_ptr<Options> getBackendOptions() OVERRIDE_SINCE_2_9;
+    void setTimeout(std::chrono::milliseconds timeout) OVERRIDE_SINCE_2_9;
+    // Overrides a method that PyTorch 2.11 does not have yet.
+    void addEphemeralTimeout(const std::chrono::milliseconds &timeout);
     void setSequenceNumberForGroup() override;
     uint64_t getSequenceNumberForGroup() override;
-    void eagerConnectSingleDevice(at::Device device) override;
     c10d::ErrorType getError() override;
+    void waitForPendingWorks() override;
+    void enableCollectivesTiming() override;
+    void
+    registerOnCompletionHook(std::function<void(std::shared_ptr<c10d::WorkInfo>)> &&hook) override;
+    std::shared_ptr<c10::Allocator> getMemAllocator() override;
+    at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+
+    // ---- routes.cpp ----
+
+    void eagerConnectSingleDevice(at::Device device) override;
+    std::optional<c10::Device> device();
+    // For a group that is not the whole job. Before its first operation.
+    void set_job_ranks(const std::vector<int> &job_ranks);
+    // Fixed from the first call on, which also tells the muster groups.
+    const std::shared_ptr<const Identity> &identity();
+
+    // ---- children.cpp ----
 
     bool supportsSplitting() const override;
-    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,
-                                            const std::vector<int> &ranks,
-                                            const c10::intrusive_ptr<Options> &options) override;
-    bool supportsShrinking() const override;
-    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
-                                             const c10::intrusive_ptr<Options> &options) override;
+    c10::intrusive_ptr<c10d::Backend>
+    split(const Store &store, const std::vector<int> &ranks,
+          const c10::intrusive_ptr<Options> &options) OVERRIDE_SINCE_2_9;
+    c10::intrusive_ptr<c10d::Backend> merge(const Store &store,
+                                            const c10::intrusive_ptr<Options> &options,
+                                            const int &rank, const int &size) OVERRIDE_SINCE_2_9;
+    bool supportsShrinking() const OVERRIDE_SINCE_2_10;
+    c10::intrusive_ptr<c10d::Backend>
+    shrink(const std::vector<int64_t> &excluded, int flags,
+           const c10::intrusive_ptr<Options> &options) OVERRIDE_SINCE_2_10;
+    uint64_t split_count() const {
+        return splits_;
+    }
 
     // ---- ending.cpp ----
 
@@ -90,6 +116,7 @@ class Backend : public c10d::Backend {
     // ---- collectives.cpp ----
 
     Work barrier(const c10d::BarrierOptions &options) override;
+    void monitoredBarrier(const c10d::BarrierOptions &options, bool waits_for_all) override;
     Work broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override;
     Work allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override;
     Work allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &options) override;
@@ -135,6 +162,7 @@ class Backend : public c10d::Backend {
         std::shared_ptr<Group> group;
         Tensors tensors;
         std::vector<muster_transfer> transfers; // their data is found when they are posted
+        std::vector<Transfer> as_requested;
     };
 
     // What a thread has gathered since it began to coalesce. Other threads' calls are no part.
@@ -148,14 +176,26 @@ class Backend : public c10d::Backend {
     static Backends newest_first();
     std::shared_ptr<Group> open(const Venue &venue, int rank, int size,
                                 std::optional<c10::Device> device);
+    std::string pair_name(int peer) const;
+    void check_may_use(c10::Device device) const;
     std::shared_ptr<Group> open_once(int key, c10::Device device);
     std::shared_ptr<Group> group_on(c10::Device device);
-    Route route_to(int peer, c10::Device device);
+    int choose_key_for(int peer, std::unique_lock<std::mutex> &lock);
+    int key_for(int peer, bool is_in_batch, std::unique_lock<std::mutex> &lock);
+    Route route_to(int peer, c10::Device device, bool is_in_batch);
     std::vector<std::shared_ptr<Group>> groups();
-    std::optional<c10::Device> device();
-    c10::intrusive_ptr<Backend> make_child(const std::vector<int> &ranks,
-                                           const c10::intrusive_ptr<Options> &options);
+    std::shared_ptr<Group> group_for_memory();
+    std::vector<int> job_ranks_of(const std::vector<int> &ranks) const;
+    void describe_group(int key, Group &group) const;
+    void describe_groups();
 
+    c10::intrusive_ptr<Backend> make_child(const std::vector<int> &ranks,
+                                           const c10::intrusive_ptr<Options> &options,
+                                           bool is_whole_job);
+    c10::intrusive_ptr<c10d::Backend>
+    once_for(const Store &store, c10::function_ref<c10::intrusive_ptr<c10d::Backend>()> make);
+
+    void start_deadlines();
     void abort_with(const char *reason);
     bool await_idle(int64_t wait_ms);
     bool has_wanted_work();
@@ -170,6 +210,7 @@ class Backend : public c10d::Backend {
     // Null unless this thread is coalescing.
     Coalescing *coalescing() const;
     static std::map<uint64_t, Coalescing> &coalescings();
+    Post receiving(Buffers &buffers, const at::Tensor &tensor, int peer, int tag) const;
     Work transfer(bool sends, Tensors &tensors, int peer, int tag);
     void post_batch(Batch &batch);
     Work run(const Request &request, Prepare prepare);
@@ -182,8 +223,13 @@ class Backend : public c10d::Backend {
     const Settings settings_;
     const pid_t owner_;
     const pthread_t maker_ = pthread_self();
-    std::atomic<std::chrono::milliseconds> timeout_;
+    Timeouts timeouts_;
     std::atomic<uint64_t> collectives_ = 0;
+    std::atomic<uint64_t> transfers_ = 0;
+    std::atomic<uint64_t> splits_ = 0;
+    std::atomic<bool> is_whole_job_ = true;
+    std::shared_ptr<const Identity> identity_; // fixed once the flag is set
+    std::atomic<bool> has_identity_ = false;
     std::atomic<bool> is_eager_ = false;
     const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
     const std::shared_ptr<Sequence> sequence_ = std::make_shared<Sequence>();
@@ -191,11 +237,14 @@ class Backend : public c10d::Backend {
 
     std::mutex mutex_; // for the rest
     bool is_shut_down_ = false;
+    Store store_; // null once it is shut down
+    std::vector<int> job_ranks_;
     std::optional<c10::Device> device_;
     std::map<int, std::shared_ptr<Group>> device_groups_;
+    std::map<int, int> keys_by_peer_;
     std::map<std::vector<int>, int> child_counts_;
-    c10::weak_intrusive_ptr<c10d::Store> last_split_store_{c10::intrusive_ptr<c10d::Store>()};
-    c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};
+    c10::weak_intrusive_ptr<c10d::Store> last_child_store_{c10::intrusive_ptr<c10d::Store>()};
+    c10::weak_intrusive_ptr<c10d::Backend> last_child_{c10::intrusive_ptr<c10d::Backend>()};
 };
 
 } // namespace muster_torch

@@ -40,6 +40,13 @@ Elements elements_of(const at::Tensor &tensor) {
     return {count * tensor.itemsize(), MUSTER_U8};
 }
 
+int64_t count_elements(at::TensorList tensors) {
+    int64_t total = 0;
+    for (const at::Tensor &tensor : tensors)
+        total += tensor.numel();
+    return total;
+}
+
 std::vector<size_t> counts_of(at::TensorList tensors) {
     std::vector<size_t> counts;
     for (const at::Tensor &tensor : tensors)
@@ -109,12 +116,9 @@ void *Buffers::hold(const at::Tensor &tensor) {
 
 at::Tensor Buffers::stage(at::TensorList tensors) {
     Unrecorded guard;
-    int64_t total = 0;
-    for (const at::Tensor &tensor : tensors) {
+    for (const at::Tensor &tensor : tensors)
         admit(tensor);
-        total += tensor.numel();
-    }
-    return at::empty(total, tensors.front().options());
+    return at::empty(count_elements(tensors), tensors.front().options());
 }
 
 void *Buffers::in(const at::Tensor &tensor) {

@@ -14,6 +14,8 @@ struct Elements {
 };
 
 Elements elements_of(const at::Tensor &tensor);
+// In PyTorch's sense, and in all the tensors together.
+int64_t count_elements(at::TensorList tensors);
 std::vector<size_t> counts_of(at::TensorList tensors);
 // Refuses a reduction that would be wrong for the tensor's type.
 muster_op reduction_of(const c10d::ReduceOp &op, const at::Tensor &tensor);

@@ -41,8 +41,10 @@ void Bundle::synchronize() {
 }
 
 void Bundle::blockCurrentStream() {
+#if MUSTER_TORCH_RELEASE >= 209
     for (const auto &part : parts_)
         part->blockCurrentStream();
+#endif
 }
 
 bool Bundle::wait(std::chrono::milliseconds timeout) {
@@ -71,6 +73,28 @@ Future Bundle::getFuture() {
         return c10::IValue(outputs);
     };
     return c10::collectAll(futures)->then(give_outputs, c10::ListType::ofTensors());
+}
+
+Future Bundle::getFutureResult() {
+    WithoutGil released;
+    c10::List<Future> results(c10::FutureType::create(c10::AnyEnumType::get()));
+    for (const auto &part : parts_)
+        results.push_back(part->getFutureResult());
+    auto give_worst = [results](c10::ivalue::Future & /*all*/) {
+        auto worst = static_cast<int64_t>(c10d::WorkResult::SUCCESS);
+        for (const Future &result : results.vec())
+            worst = std::max(worst, result->value().toInt());
+        return c10::IValue(worst);
+    };
+    return c10::collectAll(results)->then(give_worst, c10::AnyEnumType::get());
+}
+
+uint64_t Bundle::getSequencenumber() const {
+    return parts_.empty() ? 0 : parts_.back()->getSequencenumber();
+}
+
+float Bundle::getDuration() const {
+    refuse_timing("_get_duration");
 }
 
 } // namespace muster_torch

@@ -19,10 +19,13 @@ class Bundle : public c10d::Work {
     std::exception_ptr exception() const override;
     std::vector<at::Tensor> result() override;
     void synchronize() override;
-    void blockCurrentStream() override;
+    void blockCurrentStream() OVERRIDE_SINCE_2_9;
     bool wait(std::chrono::milliseconds timeout) override;
     void abort() override;
     Future getFuture() override;
+    Future getFutureResult() override;
+    uint64_t getSequencenumber() const override;
+    float getDuration() const override;
 
   private:
     std::vector<muster_torch::Work> parts_;

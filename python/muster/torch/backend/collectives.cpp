@@ -7,8 +7,6 @@
 
 namespace muster_torch {
 
-using c10d::OpType;
-
 // ---- Checks ----
 
 static void check_dtype(const at::Tensor &tensor, const at::Tensor &model) {
@@ -52,11 +50,11 @@ static int root_of(int64_t root, int size) {
 }
 
 template <typename CallOptions>
-static Request request(OpType type, const char *title, at::TensorList inputs,
-                       at::TensorList outputs, const CallOptions &options) {
+static Request request(const Kind &kind, at::TensorList inputs, at::TensorList outputs,
+                       const CallOptions &options) {
     TORCH_CHECK_VALUE(!inputs.empty() || !outputs.empty(), "the list of tensors is empty");
     c10::Device device = (inputs.empty() ? outputs : inputs).front().device();
-    return {type, title, inputs, outputs, device, options.timeout, options.asyncOp};
+    return {kind, inputs, outputs, device, options.timeout, options.asyncOp};
 }
 
 // ---- muster's calls ----
@@ -133,7 +131,7 @@ static void await_stream(Group &group, c10::Stream stream) {
 // Like NCCL's, it comes after the work that is on the current stream. Without `device_id` some
 // ranks may have no device yet, so then they meet on the host.
 Work Backend::barrier(const c10d::BarrierOptions &options) {
-    Request meeting{OpType::BARRIER, "muster:barrier", {}, {}, at::kCPU, options.timeout};
+    Request meeting{kinds::BARRIER, {}, {}, at::kCPU, options.timeout};
     meeting.is_async = options.asyncOp;
     if (auto used = device(); used && is_eager_)
         meeting.device = *used;
@@ -147,14 +145,22 @@ Work Backend::barrier(const c10d::BarrierOptions &options) {
     return work;
 }
 
+// Any barrier that times out names all the ranks that are missing, on every rank.
+void Backend::monitoredBarrier(const c10d::BarrierOptions &options, bool /*waits_for_all*/) {
+    Request meeting{kinds::BARRIER, {}, {}, at::kCPU, options.timeout};
+    if (options.timeout == milliseconds(0)) // which other calls take for the group's
+        meeting.timeout = milliseconds(1);
+    meeting.is_async = false;
+    run(meeting, [](Buffers & /*buffers*/) -> Post { return muster_barrier; });
+}
+
 Work Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) {
     const at::Tensor &tensor = only(tensors);
     int root = root_of(options.rootRank, size_);
-    return run(request(OpType::BROADCAST, "muster:broadcast", tensors, tensors, options),
-               [&](Buffers &buffers) {
-                   void *data = rank_ == root ? buffers.in(tensor) : buffers.out(tensor);
-                   return single(moving(MUSTER_BROADCAST, data, data, tensor, root));
-               });
+    return run(request(kinds::BROADCAST, tensors, tensors, options), [&](Buffers &buffers) {
+        void *data = rank_ == root ? buffers.in(tensor) : buffers.out(tensor);
+        return single(moving(MUSTER_BROADCAST, data, data, tensor, root));
+    });
 }
 
 // ---- Reductions ----
@@ -177,32 +183,29 @@ Work Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options)
     const at::Tensor &tensor = only(tensors);
     if (tensor.is_sparse())
         return allreduce_sparse(tensors, options);
-    return run(request(OpType::ALLREDUCE, "muster:all_reduce", tensors, tensors, options),
-               [&](Buffers &buffers) {
-                   return single(reduction_in_place(buffers, tensor, options.reduceOp, true));
-               });
+    return run(request(kinds::ALL_REDUCE, tensors, tensors, options), [&](Buffers &buffers) {
+        return single(reduction_in_place(buffers, tensor, options.reduceOp, true));
+    });
 }
 
 Work Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &options) {
     const at::Tensor &tensor = only(tensors);
     int root = root_of(options.rootRank, size_);
-    return run(
-        request(OpType::REDUCE, "muster:reduce", tensors, tensors, options), [&](Buffers &buffers) {
-            auto entry = reduction_in_place(buffers, tensor, options.reduceOp, rank_ == root);
-            entry.kind = MUSTER_REDUCE;
-            entry.root = root;
-            return single(entry);
-        });
+    return run(request(kinds::REDUCE, tensors, tensors, options), [&](Buffers &buffers) {
+        auto entry = reduction_in_place(buffers, tensor, options.reduceOp, rank_ == root);
+        entry.kind = MUSTER_REDUCE;
+        entry.root = root;
+        return single(entry);
+    });
 }
 
 Work Backend::allreduce_coalesced(Tensors &tensors,
                                   const c10d::AllreduceCoalescedOptions &options) {
-    return run(request(OpType::ALLREDUCE_COALESCED, "muster:all_reduce", tensors, tensors, options),
-               [&](Buffers &buffers) {
-                   return coalesced(tensors.size(), [&](size_t i) {
-                       return reduction_in_place(buffers, tensors[i], options.reduceOp, true);
-                   });
-               });
+    return run(request(kinds::ALL_REDUCES, tensors, tensors, options), [&](Buffers &buffers) {
+        return coalesced(tensors.size(), [&](size_t i) {
+            return reduction_in_place(buffers, tensors[i], options.reduceOp, true);
+        });
+    });
 }
 
 // The sizes must be known before the entries can be gathered, so it is over when it returns.
@@ -250,8 +253,7 @@ static muster_collective reduce_scatter_entry(Buffers &buffers, const at::Tensor
 Work Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                    const c10d::ReduceScatterOptions &options) {
     return run(
-        request(OpType::_REDUCE_SCATTER_BASE, "muster:reduce_scatter", input, output, options),
-        [&](Buffers &buffers) {
+        request(kinds::REDUCE_SCATTER_TENSOR, input, output, options), [&](Buffers &buffers) {
             return single(reduce_scatter_entry(buffers, output, input, size_, options.reduceOp));
         });
 }
@@ -259,7 +261,7 @@ Work Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
 Work Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                               const c10d::ReduceScatterOptions &options) {
     check_pairs(outputs, inputs);
-    return run(request(OpType::COALESCED, "muster:reduce_scatter", inputs, outputs, options),
+    return run(request(kinds::REDUCE_SCATTER_TENSORS, inputs, outputs, options),
                [&](Buffers &buffers) {
                    return coalesced(inputs.size(), [&](size_t i) {
                        return reduce_scatter_entry(buffers, outputs[i], inputs[i], size_,
@@ -275,14 +277,12 @@ Work Backend::reduce_scatter(Tensors &outputs, TensorLists &inputs,
     check_list(blocks, size_, output);
     check_holds(blocks[rank_], 1, output);
     muster_op op = reduction_of(options.reduceOp, output);
-    return run(request(OpType::REDUCE_SCATTER, "muster:reduce_scatter", blocks, outputs, options),
-               [&](Buffers &buffers) {
-                   auto entry =
-                       moving(MUSTER_REDUCE_SCATTER, buffers.operand(blocks, options.reduceOp),
-                              buffers.out(output), output);
-                   entry.op = op;
-                   return with_counts(entry, counts_of(blocks));
-               });
+    return run(request(kinds::REDUCE_SCATTER, blocks, outputs, options), [&](Buffers &buffers) {
+        auto entry = moving(MUSTER_REDUCE_SCATTER, buffers.operand(blocks, options.reduceOp),
+                            buffers.out(output), output);
+        entry.op = op;
+        return with_counts(entry, counts_of(blocks));
+    });
 }
 
 // ---- Gathering and scattering ----
@@ -294,22 +294,20 @@ static muster_collective all_gather_entry(Buffers &buffers, void *out, const at:
 Work Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                               const c10d::AllgatherOptions &options) {
     check_holds(output, size_, input);
-    return run(request(OpType::_ALLGATHER_BASE, "muster:all_gather", input, output, options),
-               [&](Buffers &buffers) {
-                   return single(all_gather_entry(buffers, buffers.out(output), input));
-               });
+    return run(request(kinds::ALL_GATHER_TENSOR, input, output, options), [&](Buffers &buffers) {
+        return single(all_gather_entry(buffers, buffers.out(output), input));
+    });
 }
 
 Work Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                               const c10d::AllgatherOptions &options) {
     check_pairs(outputs, inputs);
-    return run(request(OpType::COALESCED, "muster:all_gather", inputs, outputs, options),
-               [&](Buffers &buffers) {
-                   return coalesced(inputs.size(), [&](size_t i) {
-                       check_holds(outputs[i], size_, inputs[i]);
-                       return all_gather_entry(buffers, buffers.out(outputs[i]), inputs[i]);
-                   });
-               });
+    return run(request(kinds::ALL_GATHER_TENSORS, inputs, outputs, options), [&](Buffers &buffers) {
+        return coalesced(inputs.size(), [&](size_t i) {
+            check_holds(outputs[i], size_, inputs[i]);
+            return all_gather_entry(buffers, buffers.out(outputs[i]), inputs[i]);
+        });
+    });
 }
 
 Work Backend::allgather(TensorLists &outputs, Tensors &inputs,
@@ -318,11 +316,10 @@ Work Backend::allgather(TensorLists &outputs, Tensors &inputs,
     const Tensors &blocks = only(outputs);
     check_list(blocks, size_, input);
     check_holds(blocks[rank_], 1, input);
-    return run(request(OpType::ALLGATHER, "muster:all_gather", inputs, blocks, options),
-               [&](Buffers &buffers) {
-                   return with_counts(all_gather_entry(buffers, buffers.out(blocks), input),
-                                      counts_of(blocks));
-               });
+    return run(request(kinds::ALL_GATHER, inputs, blocks, options), [&](Buffers &buffers) {
+        return with_counts(all_gather_entry(buffers, buffers.out(blocks), input),
+                           counts_of(blocks));
+    });
 }
 
 // outputs[r][i] gets inputs[i] of rank r.
@@ -336,13 +333,12 @@ Work Backend::allgather_coalesced(TensorLists &outputs, Tensors &inputs,
         for (size_t i = 0; i < row.size(); i++)
             columns[i].push_back(row[i]);
     }
-    return run(request(OpType::ALLGATHER_COALESCED, "muster:all_gather", inputs, all, options),
-               [&](Buffers &buffers) {
-                   return coalesced(inputs.size(), [&](size_t i) {
-                       check_even_list(columns[i], size_, inputs[i]);
-                       return all_gather_entry(buffers, buffers.out(columns[i]), inputs[i]);
-                   });
-               });
+    return run(request(kinds::ALL_GATHERS, inputs, all, options), [&](Buffers &buffers) {
+        return coalesced(inputs.size(), [&](size_t i) {
+            check_even_list(columns[i], size_, inputs[i]);
+            return all_gather_entry(buffers, buffers.out(columns[i]), inputs[i]);
+        });
+    });
 }
 
 // The root's list, which the other ranks do not have.
@@ -358,11 +354,10 @@ Work Backend::gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOp
     const at::Tensor &input = only(inputs);
     int root = root_of(options.rootRank, size_);
     at::TensorList blocks = blocks_at_root(outputs, rank_ == root, size_, input);
-    return run(request(OpType::GATHER, "muster:gather", inputs, blocks, options),
-               [&](Buffers &buffers) {
-                   void *out = rank_ == root ? buffers.out(blocks) : nullptr;
-                   return single(moving(MUSTER_GATHER, buffers.in(input), out, input, root));
-               });
+    return run(request(kinds::GATHER, inputs, blocks, options), [&](Buffers &buffers) {
+        void *out = rank_ == root ? buffers.out(blocks) : nullptr;
+        return single(moving(MUSTER_GATHER, buffers.in(input), out, input, root));
+    });
 }
 
 Work Backend::gather_single(at::Tensor &output, at::Tensor &input,
@@ -370,22 +365,20 @@ Work Backend::gather_single(at::Tensor &output, at::Tensor &input,
     int root = root_of(options.rootRank, size_);
     if (rank_ == root)
         check_holds(output, size_, input);
-    return run(request(OpType::GATHER, "muster:gather", input, output, options),
-               [&](Buffers &buffers) {
-                   void *out = rank_ == root ? buffers.out(output) : nullptr;
-                   return single(moving(MUSTER_GATHER, buffers.in(input), out, input, root));
-               });
+    return run(request(kinds::GATHER, input, output, options), [&](Buffers &buffers) {
+        void *out = rank_ == root ? buffers.out(output) : nullptr;
+        return single(moving(MUSTER_GATHER, buffers.in(input), out, input, root));
+    });
 }
 
 Work Backend::scatter(Tensors &outputs, TensorLists &inputs, const c10d::ScatterOptions &options) {
     const at::Tensor &output = only(outputs);
     int root = root_of(options.rootRank, size_);
     at::TensorList blocks = blocks_at_root(inputs, rank_ == root, size_, output);
-    return run(request(OpType::SCATTER, "muster:scatter", blocks, outputs, options),
-               [&](Buffers &buffers) {
-                   void *in = rank_ == root ? buffers.in(blocks) : nullptr;
-                   return single(moving(MUSTER_SCATTER, in, buffers.out(output), output, root));
-               });
+    return run(request(kinds::SCATTER, blocks, outputs, options), [&](Buffers &buffers) {
+        void *in = rank_ == root ? buffers.in(blocks) : nullptr;
+        return single(moving(MUSTER_SCATTER, in, buffers.out(output), output, root));
+    });
 }
 
 // ---- All to all ----
@@ -428,16 +421,17 @@ Work Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
     check_dtype(output, input);
     std::vector<size_t> in_counts = counts_of_splits(input, input_splits, size_);
     std::vector<size_t> out_counts = counts_of_splits(output, output_splits, size_);
-    return run(request(OpType::ALLTOALL_BASE, "muster:all_to_all", input, output, options),
-               [&](Buffers &buffers) {
-                   return exchange(
-                       moving(MUSTER_ALL_TO_ALL, buffers.in(input), buffers.out(output), input),
-                       std::move(in_counts), std::move(out_counts));
-               });
+    Request all = request(kinds::ALL_TO_ALL_TENSOR, input, output, options);
+    all.input_splits = input_splits;
+    all.output_splits = output_splits;
+    return run(all, [&](Buffers &buffers) {
+        return exchange(moving(MUSTER_ALL_TO_ALL, buffers.in(input), buffers.out(output), input),
+                        std::move(in_counts), std::move(out_counts));
+    });
 }
 
 Work Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) {
-    Request all = request(OpType::ALLTOALL, "muster:all_to_all", inputs, outputs, options);
+    Request all = request(kinds::ALL_TO_ALL, inputs, outputs, options);
     check_pairs(outputs, inputs);
     check_list(inputs, size_, inputs.front());
     check_list(outputs, size_, inputs.front());

@@ -53,7 +53,8 @@ Future future_on_device(c10d::Work &work, c10::Device device) {
 DeviceOperation::DeviceOperation(int rank, const Request &request, std::shared_ptr<Group> group,
                                  std::shared_ptr<Backlog> backlog, bool is_alone)
     : Operation(rank, request, std::move(group), std::move(backlog)),
-      stream_(current_stream(request.device)), is_alone_(is_alone) {
+      stream_(current_stream(request.device)), is_alone_(is_alone),
+      has_blocking_wait_(request.has_blocking_wait) {
 }
 
 // ---- Posting ----
@@ -91,14 +92,14 @@ void DeviceOperation::start_async(const Request &request) {
     if (!stages_outputs_)
         return;
     // Work that is queued behind a lone receive can hold up a send that the peer needs first.
-    bool may_queue_copies = request.type != c10d::OpType::RECV &&
+    bool may_queue_copies = request.kind.type != c10d::OpType::RECV &&
                             muster_work_wait_queued(handle_.get(), 0) == MUSTER_OK;
     may_queue_copies ? deliver_aside() : watch();
 }
 
 void DeviceOperation::start(const Request &request, Post post) {
     muster_call call{};
-    call.stream = stream_.native_handle();
+    call.stream = handle_of(stream_);
     call.flags = !request.is_async || is_alone_ ? MUSTER_IN_STREAM : 0;
     stages_outputs_ = buffers_.stages_outputs();
     follow_conflicting(request);
@@ -144,7 +145,7 @@ void DeviceOperation::deliver_on(c10::Stream stream) {
 
 void DeviceOperation::order_after(c10::Stream stream) {
     await_queued();
-    group_->check(muster_work_wait_stream(handle_.get(), stream.native_handle()));
+    group_->check(muster_work_wait_stream(handle_.get(), handle_of(stream)));
     deliver_on(stream);
     if (copies_)
         copies_->done.block(stream);
@@ -157,8 +158,9 @@ void DeviceOperation::deliver_aside() {
 }
 
 void DeviceOperation::on_done() {
-    if (!has_failed())
+    if (stages_outputs_ && !has_failed())
         deliver_aside();
+    complete_result();
 }
 
 // A captured operation is done once it is in the graph, but only a wait orders the graph's later
@@ -213,7 +215,7 @@ void DeviceOperation::blockCurrentStream() {
 }
 
 bool DeviceOperation::wait(milliseconds timeout) {
-    if (timeout > kNoTimeout || opType_ == c10d::OpType::BARRIER) {
+    if (timeout > kNoTimeout || has_blocking_wait_ || opType_ == c10d::OpType::BARRIER) {
         await_or_throw([this](int64_t ms) { return status(ms); }, timeout);
         throw_if_failed();
     }
@@ -225,6 +227,24 @@ Future DeviceOperation::getFuture() {
     WithoutGil released;
     std::call_once(future_made_, [this] { future_ = future_on_device(*this, stream_.device()); });
     return future_;
+}
+
+void DeviceOperation::complete_result() {
+    std::unique_lock lock(mutex_);
+    Future result = result_ && !std::exchange(is_result_claimed_, true) ? result_ : Future();
+    lock.unlock();
+    if (result)
+        result->markCompleted(work_result());
+}
+
+Future DeviceOperation::getFutureResult() {
+    WithoutGil released;
+    std::unique_lock lock(mutex_);
+    Future result = result_ = result_ ? result_ : make_result_future();
+    lock.unlock();
+    // If it is watched already, that may have ended before there was a future.
+    is_pending() ? watch() : complete_result();
+    return result;
 }
 
 } // namespace muster_torch

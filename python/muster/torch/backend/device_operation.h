@@ -21,9 +21,10 @@ class DeviceOperation : public Operation {
     void yield_to(const Operation &later) override;
 
     void synchronize() override;
-    void blockCurrentStream() override;
+    void blockCurrentStream() OVERRIDE_SINCE_2_9;
     bool wait(milliseconds timeout) override;
     Future getFuture() override;
+    Future getFutureResult() override;
 
   private:
     void on_done() override;
@@ -33,14 +34,18 @@ class DeviceOperation : public Operation {
     void await_queued();
     void deliver_on(c10::Stream stream);
     void deliver_aside();
+    void complete_result();
     void order_after(c10::Stream stream);
 
-    const c10::Stream stream_;       // where it was posted
-    const bool is_alone_;            // in a group of one
+    const c10::Stream stream_; // where it was posted
+    const bool is_alone_;      // in a group of one
+    const bool has_blocking_wait_;
     uint64_t number_ = 0;            // in the trail
     std::shared_ptr<Copies> copies_; // fixed once delivered
     std::once_flag future_made_;
     Future future_;
+    Future result_; // these two under Work's mutex
+    bool is_result_claimed_ = false;
 };
 
 } // namespace muster_torch

@@ -11,6 +11,22 @@ template <typename Function> static Function *driver_call(const char *name) {
         dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name));
 }
 
+#if MUSTER_TORCH_RELEASE >= 211
+void *handle_of(c10::Stream stream) {
+    return stream.native_handle();
+}
+#else
+// Only c10::cuda::CUDAStream::stream() tells, and its header needs the CUDA toolkit. That class
+// holds nothing but a c10::Stream.
+void *handle_of(c10::Stream stream) {
+    static const auto get = reinterpret_cast<void *(*)(const c10::Stream *)>(dlsym(
+        dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD), "_ZNK3c104cuda10CUDAStream6streamEv"));
+    TORCH_CHECK_NOT_IMPLEMENTED(get && stream.device().is_cuda(), "muster cannot use ",
+                                stream.device(), " with this build of PyTorch");
+    return get(&stream);
+}
+#endif
+
 // During a capture CUDA forbids asking about any event, unless the thread says that it knows what
 // it is doing.
 bool has_happened(const c10::Event &event) {
@@ -30,7 +46,7 @@ uint64_t capture_on(c10::Stream stream) {
     int status = 0;
     uint64_t id = 0;
     void *graph = nullptr;
-    get_info(stream.native_handle(), &status, &id, &graph, nullptr, nullptr);
+    get_info(handle_of(stream), &status, &id, &graph, nullptr, nullptr);
     return status == ACTIVE ? id : 0;
 }
 

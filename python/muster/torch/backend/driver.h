@@ -5,6 +5,9 @@
 
 namespace muster_torch {
 
+// The cudaStream_t.
+void *handle_of(c10::Stream stream);
+
 // May be asked while a graph is being captured.
 bool has_happened(const c10::Event &event);
 // The id of the stream's capture, or 0.

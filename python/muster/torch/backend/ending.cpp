@@ -2,6 +2,7 @@
 #include "backend.h"
 
 #include "interpreter.h"
+#include "recorder.h"
 
 #include <cstdlib>
 
@@ -78,6 +79,7 @@ std::string Backend::reason_to_give_up(const std::string &failure) {
 void Backend::wind_up() {
     if (await_idle(0))
         return;
+    start_deadlines();
     std::string failure = failure_in_flight();
     std::string reason;
     for (auto since = Clock::now(); !await_idle(SLICE_MS); check_signals()) {
@@ -128,6 +130,7 @@ std::exception_ptr Backend::close_groups() {
         operation->await_outputs();
         backlog_->remove(*operation);
     }
+    Recorder::instance().note_closed(id_);
     return unraised;
 }
 
@@ -135,8 +138,13 @@ std::exception_ptr Backend::end() {
     WithoutGil released;
     if (owner_ != getpid())
         return nullptr;
-    if (std::lock_guard lock(mutex_); std::exchange(is_shut_down_, true))
-        return nullptr;
+    Store store; // which may be a server, and is not to outlive the group
+    {
+        std::lock_guard lock(mutex_);
+        if (std::exchange(is_shut_down_, true))
+            return nullptr;
+        store = std::move(store_);
+    }
     try {
         wind_up();
     } catch (...) {

@@ -13,6 +13,7 @@ namespace muster_torch {
 
 // PyTorch has reached the store before, so one that does not answer in this time is gone.
 constexpr int64_t STORE_PATIENCE_MS = 30000;
+constexpr size_t LONGEST_DESCRIPTION = 127;
 
 // What broke a group. A future may keep it for good, so the program counts as given the failure
 // only when its text is read, which is how PyTorch makes a Python exception of it.
@@ -43,7 +44,9 @@ std::exception_ptr Group::last_error(muster_status status) const {
         return std::make_exception_ptr(c10::NotImplementedError(muster_last_error()));
     if (!alarm_)
         return std::make_exception_ptr(c10::DistBackendError(muster_last_error()));
-    return std::make_exception_ptr(Failure(muster_last_error(), alarm_));
+    auto failure = std::make_exception_ptr(Failure(muster_last_error(), alarm_));
+    dump_after_failure();
+    return failure;
 }
 
 // Connecting cannot be cut into slices, so a thread does it that may be left behind.
@@ -62,7 +65,7 @@ static std::shared_ptr<muster_store> connect(const std::string &address, int64_t
 }
 
 Group::Group(const Venue &venue, muster_options options, pthread_t maker)
-    : name_(venue.name), rank_(options.rank) {
+    : name_(venue.name), rank_(options.rank), job_rank_(options.rank) {
     WithoutGil released;
     std::shared_ptr<muster_store> store;
     options.size = sizeof options;
@@ -153,7 +156,7 @@ muster_status Group::await_collectives(int64_t wait_ms) {
 }
 
 bool Group::is_behind() {
-    return await_collectives(0) == MUSTER_OK && is_awaited_in_collective(name_, rank_);
+    return await_collectives(0) == MUSTER_OK && is_awaited_in_collective(name_, job_rank_);
 }
 
 bool Group::uses_nccl() {
@@ -163,6 +166,20 @@ bool Group::uses_nccl() {
             uses_nccl_ = true;
     }
     return uses_nccl_;
+}
+
+void Group::describe(std::string description, const std::vector<int> &job_ranks) {
+    if (description.size() > LONGEST_DESCRIPTION) {
+        size_t length = LONGEST_DESCRIPTION;
+        while (length > 0 && (description[length] & 0xc0) == 0x80) // within a UTF-8 character
+            length--;
+        description.resize(length);
+    }
+    job_rank_ = job_ranks[rank_];
+    check(use([&](muster_group *group) {
+        return muster_group_describe(group, description.empty() ? nullptr : description.c_str(),
+                                     job_ranks.data());
+    }));
 }
 
 void Group::before_post(bool on_device) {

@@ -77,6 +77,9 @@ class Group {
     // False until the group has formed.
     bool uses_nccl();
 
+    // An empty description leaves the name in its place.
+    void describe(std::string description, const std::vector<int> &job_ranks);
+
     // Throws the failure of any group whose garbage this post could pass on.
     void before_post(bool on_device);
     void note_collective(const Handle &handle);
@@ -99,6 +102,7 @@ class Group {
 
     const std::string name_;
     const int rank_;
+    std::atomic<int> job_rank_;
     std::shared_mutex closing_;
     muster_group *group_ = nullptr;
     std::shared_ptr<muster_alarm> alarm_;

@@ -2,6 +2,7 @@
 
 #include "backlog.h"
 #include "interpreter.h"
+#include "recorder.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -14,7 +15,9 @@ static Future make_host_future() {
 void HostOperation::deliver() {
     backlog_->make_way_for(*this);
     deliver_once([this](const Buffers &buffers) {
-        if (buffers.stages_outputs() && status(0) == MUSTER_OK)
+        muster_status outcome = status(0);
+        Recorder::instance().note_over(record_, outcome);
+        if (buffers.stages_outputs() && outcome == MUSTER_OK)
             buffers.copy_back();
     });
     profiling_.end();
@@ -42,13 +45,26 @@ void HostOperation::complete(const Future &future) {
     }
 }
 
+Future HostOperation::getFutureResult() {
+    WithoutGil released;
+    Future result = make_result_future();
+    getFuture()->addCallback(
+        [result, self = share(this)](c10::ivalue::Future & /*over*/) {
+            result->markCompleted(self->work_result());
+        },
+        /*uses_future=*/false);
+    return result;
+}
+
 // ---- Transfers ----
 
 // Callbacks run one at a time, so one that waited for a later one would wait for good.
 static thread_local bool is_in_transfers_callback = false;
 
-void HostTransfer::start(const Request & /*request*/, Post post) {
+void HostTransfer::start(const Request &request, Post post) {
     muster_call call{};
+    source_ = request.transfers.front().peer;
+    lacks_deadline_ = true;
     call.source = opType_ == c10d::OpType::RECVANYSOURCE ? &source_ : nullptr;
     stages_outputs_ = buffers_.stages_outputs();
     post_now(post, call);
@@ -72,8 +88,20 @@ void HostTransfer::on_done() {
     complete_future();
 }
 
+// Most waits end within their first slice, and are spared setting a deadline.
+void HostTransfer::await_end(milliseconds timeout) {
+    await_or_throw(
+        [&](int64_t ms) {
+            muster_status outcome = status(ms);
+            if (outcome == MUSTER_PENDING && timeout <= kNoTimeout)
+                start_deadline();
+            return outcome;
+        },
+        timeout);
+}
+
 bool HostTransfer::wait(milliseconds timeout) {
-    await_or_throw([this](int64_t ms) { return status(ms); }, timeout);
+    await_end(timeout);
     deliver();
     complete_future();
     std::unique_lock lock(mutex_);
@@ -86,8 +114,8 @@ bool HostTransfer::wait(milliseconds timeout) {
 }
 
 int HostTransfer::sourceRank() const {
-    TORCH_CHECK(opType_ == c10d::OpType::RECVANYSOURCE && status(0) == MUSTER_OK,
-                "only a finished receive from any source has a source rank");
+    bool is_receive = opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE;
+    TORCH_CHECK(is_receive && status(0) == MUSTER_OK, "only a finished receive has a source rank");
     return source_;
 }
 
@@ -96,8 +124,9 @@ Future HostTransfer::getFuture() {
     std::unique_lock lock(mutex_);
     Future future = future_ = future_ ? future_ : make_host_future();
     lock.unlock();
+    start_deadline(); // a wait for the future may go unseen
     if (is_in_transfers_callback)
-        await([this](int64_t ms) { return status(ms); }, kNoTimeout);
+        await_end(kNoTimeout);
     // If it is watched already, that may have ended before there was a future.
     if (poll())
         complete_future();

@@ -12,6 +12,7 @@ class HostOperation : public Operation {
 
     bool poll() override;
     void yield_to(const Operation &later) override;
+    Future getFutureResult() override;
 
   protected:
     // Once it is over.
@@ -19,7 +20,8 @@ class HostOperation : public Operation {
     void complete(const Future &future);
 };
 
-// Its future completes on the thread of muster's that runs callbacks.
+// As with Gloo, its deadline starts when somebody waits for it. Its future completes on the thread
+// of muster's that runs callbacks.
 class HostTransfer : public HostOperation {
   public:
     using HostOperation::HostOperation;
@@ -32,6 +34,7 @@ class HostTransfer : public HostOperation {
   private:
     void on_done() override;
     void complete_future();
+    void await_end(milliseconds timeout);
 
     int source_ = -1;
     Future future_; // these two under Work's mutex

@@ -10,6 +10,7 @@
 namespace muster_torch {
 
 static PyObject *ending_module;
+static PyObject *failure_dumper;
 static std::atomic<bool> is_ending = false;
 
 // Only the main thread runs handlers, and any other may be killed for asking for the GIL at exit.
@@ -25,8 +26,12 @@ void set_ending_module(PyObject *module) {
     ending_module = Py_NewRef(module);
 }
 
+static bool may_run_python() {
+    return Py_IsInitialized() && !is_ending && PyGILState_GetThisThreadState();
+}
+
 template <typename Result> static Result ask_python(const char *function) {
-    if (!Py_IsInitialized() || is_ending || !PyGILState_GetThisThreadState())
+    if (!may_run_python())
         return {};
     pybind11::gil_scoped_acquire gil;
     pybind11::error_scope unwinding; // a destructor may get here while an exception is set
@@ -39,6 +44,18 @@ std::string failure_in_flight() {
 
 bool is_exiting() {
     return ask_python<bool>("is_exiting");
+}
+
+void set_failure_dumper(PyObject *function) {
+    failure_dumper = Py_NewRef(function);
+}
+
+void dump_after_failure() {
+    if (!failure_dumper || !may_run_python())
+        return;
+    pybind11::gil_scoped_acquire gil;
+    pybind11::error_scope unwinding;
+    pybind11::handle{failure_dumper}();
 }
 
 void note_interpreter_ends() {

@@ -19,6 +19,10 @@ void set_ending_module(PyObject *module);
 std::string failure_in_flight();
 bool is_exiting();
 
+// Has _recorder.py write its dump, if the user has asked for one.
+void set_failure_dumper(PyObject *function);
+void dump_after_failure();
+
 // From then on no thread of the backend's may run Python code or release a tensor.
 void note_interpreter_ends();
 bool interpreter_ends();

@@ -2,6 +2,7 @@
 
 #include "backlog.h"
 #include "interpreter.h"
+#include "recorder.h"
 
 #include <ATen/record_function.h>
 
@@ -11,15 +12,19 @@ static std::optional<std::vector<at::Tensor>> inputs_if_profiled(const Request &
     return at::hasCallbacks() ? std::optional(request.inputs.vec()) : std::nullopt;
 }
 
+static std::string title_of(const Request &request) {
+    return c10::str(request.backend, ":", request.kind.event);
+}
+
 Operation::Operation(int rank, const Request &request, std::shared_ptr<Group> group,
                      std::shared_ptr<Backlog> backlog)
-    : Work(rank, request.type, at::hasCallbacks() ? request.title : nullptr,
+    : Work(rank, request.kind.type, at::hasCallbacks() ? title_of(request).c_str() : nullptr,
            inputs_if_profiled(request)),
       group_(std::move(group)), backlog_(std::move(backlog)), buffers_(request.device),
       outputs_(request.is_async ? request.outputs.vec() : std::vector<at::Tensor>()),
       profiling_(std::exchange(recordFunctionEndCallback_, nullptr)),
-      is_transfer_(request.is_transfer), is_on_device_(!request.device.is_cpu()),
-      timeout_(request.timeout) {
+      is_transfer_(request.is_transfer()), is_on_device_(!request.device.is_cpu()),
+      is_async_(request.is_async), timeout_(request.timeout) {
 }
 
 // ---- Posting ----
@@ -28,13 +33,21 @@ void Operation::post_now(const Post &post, muster_call call) {
     muster_work *handle = nullptr;
     call.size = sizeof call;
     call.work = &handle;
-    call.timeout_ms = timeout_.count();
+    call.timeout_ms = lacks_deadline_ ? MUSTER_NO_DEADLINE : timeout_.count();
     buffers_.copy_in();
     group_->check(group_->use([&](muster_group *group) { return post(group, &call); }));
     handle_.reset(handle, muster_work_release);
     if (!is_transfer_)
         group_->note_collective(handle_);
+    // A blocking call on the host tells the recorder when it is over, which costs less.
+    if (is_async_ || is_on_device_)
+        Recorder::instance().note_posted(record_, handle_);
     is_posted_ = true;
+}
+
+void Operation::start_deadline() {
+    if (lacks_deadline_.exchange(false))
+        group_->check(muster_work_set_timeout(handle_.get(), timeout_.count()));
 }
 
 // The program has gone on as if all were well, and may never ask. So the group breaks.
@@ -59,6 +72,14 @@ muster_status Operation::status(int64_t wait_ms) const {
     if (has_late_error_)
         return MUSTER_ERR_ABORTED;
     return is_posted_ ? muster_work_wait(handle_.get(), wait_ms) : MUSTER_PENDING;
+}
+
+c10::IValue Operation::work_result() const {
+    using c10d::WorkResult;
+    muster_status outcome = status(0);
+    WorkResult failure =
+        outcome == MUSTER_ERR_TIMEOUT ? WorkResult::TIMEOUT : WorkResult::COMM_ERROR;
+    return static_cast<int64_t>(outcome == MUSTER_OK ? WorkResult::SUCCESS : failure);
 }
 
 muster_status Operation::await(Slice slice, milliseconds timeout) {
@@ -171,6 +192,14 @@ std::vector<at::Tensor> Operation::result() {
 
 void Operation::abort() {
     group_->abort("a work was aborted");
+}
+
+uint64_t Operation::getSequencenumber() const {
+    return number_in_group_;
+}
+
+float Operation::getDuration() const {
+    refuse_timing("_get_duration");
 }
 
 } // namespace muster_torch

@@ -4,28 +4,15 @@
 #include "buffers.h"
 #include "group.h"
 #include "profiling.h"
-
-#include <torch/csrc/distributed/c10d/Work.hpp>
+#include "releases.h"
+#include "request.h"
+#include "results.h"
 
 #include <list>
 
 namespace muster_torch {
 
-using Work = c10::intrusive_ptr<c10d::Work>;
-using Future = c10::intrusive_ptr<c10::ivalue::Future>;
-
 class Backlog;
-
-struct Request {
-    c10d::OpType type;
-    const char *title; // for the profiler
-    at::TensorList inputs;
-    at::TensorList outputs;
-    c10::Device device;
-    milliseconds timeout = c10d::kUnsetTimeout;
-    bool is_async = true;
-    bool is_transfer = false; // or a batch of them
-};
 
 // Makes muster's call. It holds addresses and numbers only, as it may run after its caller is gone.
 using Post = std::function<muster_status(muster_group *, muster_call *)>;
@@ -40,7 +27,20 @@ class Operation : public c10d::Work {
     Buffers &buffers() {
         return buffers_;
     }
+    void number(uint64_t in_group, uint64_t in_recorder) {
+        number_in_group_ = in_group;
+        record_ = in_recorder;
+    }
     virtual void start(const Request &request, Post post) = 0;
+    bool is_posted() const {
+        return is_posted_;
+    }
+    // Once it is posted.
+    const Handle &handle() const {
+        return handle_;
+    }
+    // For one that was posted without a deadline. Only the first call counts.
+    void start_deadline();
 
     // Whether it is over. If it has succeeded, its outputs are then in place.
     virtual bool poll() = 0;
@@ -66,10 +66,12 @@ class Operation : public c10d::Work {
     std::exception_ptr exception() const override;
     std::vector<at::Tensor> result() override;
     void abort() override;
+    uint64_t getSequencenumber() const override;
+    float getDuration() const override;
 
   protected:
-    template <typename Kind> static c10::intrusive_ptr<Kind> share(Kind *operation) {
-        return c10::intrusive_ptr<Kind>::reclaim_copy(operation);
+    template <typename Class> static c10::intrusive_ptr<Class> share(Class *operation) {
+        return c10::intrusive_ptr<Class>::reclaim_copy(operation);
     }
 
     // Stages the inputs, and calls muster. Throws if that refuses.
@@ -78,6 +80,8 @@ class Operation : public c10d::Work {
     void fail_late(std::exception_ptr error);
     // MUSTER_PENDING also while it has yet to be posted.
     muster_status status(int64_t wait_ms) const;
+    // Once it is over: the value of getFutureResult.
+    c10::IValue work_result() const;
     // One that a signal or the timeout ends marks the operation as given up.
     muster_status await(Slice slice, milliseconds timeout);
     // The same, but a timeout throws.
@@ -102,6 +106,8 @@ class Operation : public c10d::Work {
     std::atomic<bool> is_posted_ = false;
     std::atomic<bool> is_delivered_ = false;
     std::atomic<bool> is_given_up_ = false;
+    std::atomic<bool> lacks_deadline_ = false;
+    uint64_t record_ = 0;
 
   private:
     friend class Backlog;
@@ -109,7 +115,9 @@ class Operation : public c10d::Work {
 
     const bool is_transfer_;
     const bool is_on_device_;
+    const bool is_async_;
     const milliseconds timeout_;
+    uint64_t number_in_group_ = 0;
     std::atomic<bool> is_watched_ = false;
     std::mutex delivering_;
     std::exception_ptr late_error_; // fixed once the flag is set

@@ -1,13 +1,40 @@
 #include "profiling.h"
 
+#include "buffers.h"
 #include "interpreter.h"
 
 #include <pybind11/pybind11.h>
+#include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 #include <torch/csrc/profiler/orchestration/observer.h>
 
 namespace muster_torch {
 
 using torch::profiler::impl::ProfilerStateBase;
+
+// The distance between the group's ranks in the job; -1 if it varies.
+static int stride_of(const std::vector<int> &ranks) {
+    int stride = ranks.size() > 1 ? ranks[1] - ranks[0] : 0;
+    auto differs = [stride](int rank, int next) { return next - rank != stride; };
+    return std::ranges::adjacent_find(ranks, differs) == ranks.end() ? stride : -1;
+}
+
+// For a lone transfer, PyTorch's tools expect the peer in place of the rank.
+void record_param_comms(const Identity &group, const Request &request,
+                        c10::function_ref<void()> post) {
+    std::vector<at::Tensor> inputs = request.inputs.vec();
+    std::vector<at::Tensor> outputs = request.outputs.vec();
+    const std::vector<at::Tensor> &typed = inputs.empty() ? outputs : inputs;
+    int stride = stride_of(group.job_ranks);
+    RECORD_PARAM_COMMS_DATA(
+        std::make_tuple(static_cast<int64_t>(request.number), request.is_transfer()),
+        std::make_tuple(group.name, group.description), inputs, outputs,
+        request.transfers.size() == 1 ? request.transfers.front().peer : group.rank,
+        request.kind.param_comms, count_elements(inputs), count_elements(outputs),
+        typed.empty() ? at::kByte : typed.front().scalar_type(), request.input_splits.vec(),
+        request.output_splits.vec(), stride < 0 ? -1 : group.job_ranks.front(), stride,
+        static_cast<int>(group.job_ranks.size()));
+    post();
+}
 
 // PyTorch has no call that tells whether a profile has stopped, but it then clears this handle.
 struct Inspector : ProfilerStateBase {

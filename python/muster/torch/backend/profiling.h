@@ -1,6 +1,11 @@
 // An operation's event in a profile, which the operation may outlast.
 #pragma once
 
+#include "request.h"
+
+#include <ATen/record_function.h>
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 #include <functional>
 
@@ -9,6 +14,16 @@ struct ProfilerStateBase;
 }
 
 namespace muster_torch {
+
+void record_param_comms(const Identity &group, const Request &request,
+                        c10::function_ref<void()> post);
+
+// Runs `post`, in a profile within an event that describes the call. The kernels that it launches
+// get that description too.
+template <typename Function>
+void with_param_comms(const Identity &group, const Request &request, const Function &post) {
+    at::hasCallbacks() ? record_param_comms(group, request, post) : post();
+}
 
 class Profiling {
   public:

@@ -23,13 +23,13 @@ static bool names_rank(const char *text, int rank) {
     return false;
 }
 
-bool is_awaited_in_collective(const std::string &group_name, int rank) {
+bool is_awaited_in_collective(const std::string &group_name, int job_rank) {
     bool found = false;
     auto look = [&](const muster_rank_report &report) {
         std::string_view operation = report.operation;
-        found |= report.group == group_name && report.rank != rank &&
+        found |= report.group == group_name && report.job_rank != job_rank &&
                  operation.find(" #") != operation.npos && !operation.starts_with("send") &&
-                 !operation.starts_with("recv") && names_rank(report.waits_for, rank);
+                 !operation.starts_with("recv") && names_rank(report.waits_for, job_rank);
     };
     auto visit = [](const muster_rank_report *report, void *arg) {
         (*static_cast<decltype(look) *>(arg))(*report);

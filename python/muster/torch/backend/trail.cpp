@@ -46,7 +46,7 @@ uint64_t Trail::precede(const Group &group, c10::Stream stream, bool stages_inpu
         // A capture cannot depend on work outside it, nor the reverse.
         bool may_follow = mark.capture == capture;
         if (mark.handle && may_follow) {
-            group.check(muster_work_wait_stream(mark.handle.get(), stream.native_handle()));
+            group.check(muster_work_wait_stream(mark.handle.get(), handle_of(stream)));
         } else if (mark.copies && may_follow && (capture || !has_happened(mark.copies->done))) {
             mark.copies->done.block(stream);
         } else if (mark.copies && (may_follow || mark.capture)) {

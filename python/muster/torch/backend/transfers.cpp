@@ -5,9 +5,10 @@
 
 namespace muster_torch {
 
-static Request transfer_request(c10d::OpType type, const char *title, const Tensors &tensors) {
-    Request request{type, title, tensors, tensors, tensors.front().device()};
-    request.is_transfer = true;
+static Request transfer_request(const Kind &kind, const Tensors &tensors,
+                                c10::ArrayRef<Transfer> transfers) {
+    Request request{kind, tensors, tensors, tensors.front().device()};
+    request.transfers = transfers;
     return request;
 }
 
@@ -19,10 +20,13 @@ static Post sending(Buffers &buffers, const at::Tensor &tensor, int peer, int ta
     };
 }
 
-static Post receiving(Buffers &buffers, const at::Tensor &tensor, int peer, int tag) {
-    return [=, data = elements_of(tensor), to = buffers.out(tensor)](muster_group *group,
-                                                                     muster_call *call) {
+// Gloo takes a message that is shorter than the tensor, and leaves the rest as it was.
+Post Backend::receiving(Buffers &buffers, const at::Tensor &tensor, int peer, int tag) const {
+    bool accepts_fewer = settings_.replaces_gloo() && tensor.is_cpu();
+    void *to = accepts_fewer ? buffers.in_out(tensor) : buffers.out(tensor);
+    return [=, data = elements_of(tensor)](muster_group *group, muster_call *call) {
         call->tag = tag;
+        call->flags |= accepts_fewer ? MUSTER_ACCEPT_FEWER : 0;
         return muster_recv(group, to, data.count, data.dtype, peer, call);
     };
 }
@@ -31,22 +35,24 @@ Work Backend::transfer(bool sends, Tensors &tensors, int peer, int tag) {
     // PyTorch does not end the coalescing if this throws, and later calls would never be posted.
     auto abandon = c10::make_scope_exit([this] { coalescings().erase(id_); });
     const at::Tensor &tensor = only(tensors);
-    Route route = route_to(peer, tensor.device());
+    Coalescing *open = coalescing();
+    Route route = route_to(peer, tensor.device(), open != nullptr);
     abandon.release();
-    if (Coalescing *open = coalescing()) {
+    if (open) {
         Elements data = elements_of(tensor);
         Batch &batch = open->batches[route.key];
         batch.group = route.group;
         batch.tensors.push_back(tensor);
         batch.transfers.push_back(
             {sends ? MUSTER_SEND : MUSTER_RECV, nullptr, data.count, data.dtype, route.peer, tag});
+        batch.as_requested.push_back({sends, peer});
         return {};
     }
-    return run_on(route.group,
-                  sends ? transfer_request(c10d::OpType::SEND, "muster:send", tensors)
-                        : transfer_request(c10d::OpType::RECV, "muster:recv", tensors),
+    Transfer lone{sends, peer};
+    return run_on(route.group, transfer_request(sends ? kinds::SEND : kinds::RECV, tensors, lone),
                   [&](Buffers &buffers) {
-                      return (sends ? sending : receiving)(buffers, tensor, route.peer, tag);
+                      return sends ? sending(buffers, tensor, route.peer, tag)
+                                   : receiving(buffers, tensor, route.peer, tag);
                   });
 }
 
@@ -61,9 +67,10 @@ Work Backend::recv(Tensors &tensors, int peer, int tag) {
 Work Backend::recvAnysource(Tensors &tensors, int tag) {
     const at::Tensor &tensor = only(tensors);
     TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_cpu(), "only a CPU tensor can be received from any rank");
-    return run_on(
-        host_, transfer_request(c10d::OpType::RECVANYSOURCE, "muster:recvAnySource", tensors),
-        [&](Buffers &buffers) { return receiving(buffers, tensor, MUSTER_ANY_RANK, tag); });
+    Transfer lone{false, MUSTER_ANY_RANK};
+    return run_on(host_, transfer_request(kinds::RECV_ANY, tensors, lone), [&](Buffers &buffers) {
+        return receiving(buffers, tensor, MUSTER_ANY_RANK, tag);
+    });
 }
 
 // ---- Coalescing ----
@@ -80,8 +87,9 @@ Backend::Coalescing *Backend::coalescing() const {
     return found == coalescings().end() ? nullptr : &found->second;
 }
 
+// Programs for Gloo expect a work for each transfer of a batch.
 bool Backend::supportsCoalescing() const {
-    return true;
+    return !settings_.replaces_gloo();
 }
 
 void Backend::startCoalescing() {
@@ -90,7 +98,7 @@ void Backend::startCoalescing() {
 
 void Backend::post_batch(Batch &batch) {
     const Tensors &tensors = batch.tensors;
-    run_on(batch.group, transfer_request(c10d::OpType::COALESCED, "muster:batch", tensors),
+    run_on(batch.group, transfer_request(kinds::BATCH, tensors, batch.as_requested),
            [&](Buffers &buffers) -> Post {
                for (size_t i = 0; i < tensors.size(); i++) {
                    bool sends = batch.transfers[i].direction == MUSTER_SEND;

@@ -3,6 +3,8 @@
 // get them as they are. Other backends still get the copies.
 #include "views.h"
 
+#include "backend.h"
+
 #include <ATen/native/MathBitsFallback.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/library.h>
@@ -21,7 +23,7 @@ static bool is_for_muster(at::ArrayRef<c10::IValue> arguments) {
             group = argument.toCustomClass<c10d::ProcessGroup>();
     }
     return group && device && group->hasBackends() &&
-           group->getBackend(*device)->getBackendName() == "muster";
+           dynamic_cast<Backend *>(group->getBackend(*device).get());
 }
 
 template <c10::DispatchKey Key> struct Resolver : at::native::MathOpFallback {
