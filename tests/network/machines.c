@@ -57,7 +57,8 @@ void machines_keep_warnings(void) {
 }
 
 const char *machines_warnings(void) {
-    return ((const warnings *)job_shared())->text;
+    const warnings *kept = job_shared();
+    return kept->length > 0 ? kept->text : "";
 }
 
 static int is_ucp(struct dl_phdr_info *library, size_t size, void *arg) {
