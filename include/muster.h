@@ -212,6 +212,14 @@ muster_status muster_group_subgroup(muster_group *group, const int *ranks, int l
                                     muster_group **child);
 /* Breaks the group on every rank: pending and later calls fail with `reason` (may be NULL). */
 muster_status muster_group_abort(muster_group *group, const char *reason);
+/* Breaks the group and all that descend from it, on every rank, so that each leaves whatever it
+ * waits in and can recover. Their error is the first failure that this process has had among them,
+ * or else `reason`. Splits and subgroups descend from their parent. A shrunk or grown group takes
+ * its parent's place in the tree instead. */
+muster_status muster_group_abort_tree(muster_group *group, const char *reason);
+/* Makes a group that was opened on its own descend from `group`, in this process. Call it before
+ * that one has children. */
+muster_status muster_group_adopt(muster_group *group, muster_group *child);
 /* Flushes, then frees, whatever it returns; to give up pending work instead, abort first. Peers
  * need not call it at the same time, and children and work handles outlive it. NULL is allowed. */
 muster_status muster_group_close(muster_group *group);
@@ -245,6 +253,13 @@ muster_status muster_group_shrink(muster_group *group, int min_size, muster_grou
 /* A collective. Gives a group of `new_size`: these ranks, then processes that call
  * muster_group_join with the rendezvous and name that the first group was opened with. */
 muster_status muster_group_grow(muster_group *group, int new_size, muster_group **grown);
+/* Like grow, but it takes in only those that wait already, up to a size of `most`, and waits for
+ * nobody. If there are none, or the store is gone, `*grown` is NULL on every rank. */
+muster_status muster_group_admit(muster_group *group, int most, muster_group **grown);
+/* How many processes wait to join, as far as this rank has heard; -1 for a NULL group. It never
+ * blocks: from the first call on rank 0, a thread there asks the store every 20 ms and tells the
+ * others. Ranks hear at different moments, so they must agree before they call admit. */
+int muster_group_joiners(muster_group *group);
 /* Waits until a running group grows. The options' rank and world_size must be 0. */
 muster_status muster_group_join(const muster_options *options, muster_group **group);
 
@@ -389,6 +404,19 @@ void muster_set_log(void (*log)(muster_log_level level, const char *line, void *
 /* Writes this rank's flight recorder under `directory` (NULL: MUSTER_TRACE_DIR). */
 muster_status muster_group_dump(muster_group *group, const char *directory);
 
+/* How one rank keeps the others waiting, in the collectives that need every rank. */
+typedef struct muster_lateness {
+    uint64_t compared;   /* collectives whose arrivals were compared; a sample, if there are many */
+    uint64_t times_last; /* those to which this rank came last */
+    int64_t cost_ns;     /* how long the others waited for it in those, on average among them */
+    double share;        /* if it is the straggler, the part of their time that it costs; else 0 */
+} muster_lateness;
+
+/* The rank that has lately kept the others waiting, step after step; else -1. Every rank gets the
+ * same answer within a moment, and the call never blocks. */
+int muster_group_straggler(muster_group *group);
+muster_status muster_group_lateness(muster_group *group, int rank, muster_lateness *lateness);
+
 /* One rank of one live group. The strings last until the visitor returns. */
 typedef struct muster_rank_report {
     const char *group;
@@ -405,11 +433,21 @@ typedef struct muster_rank_report {
     const char *error;       /* what broke the group; else "" */
     const char *description; /* from muster_group_describe; else "" */
     int job_rank;            /* in the whole job, like the ranks in the strings above */
+    /* Since the group was opened; 0 for a rank that does not answer. */
+    uint64_t collectives;
+    uint64_t transfers;
+    uint64_t bytes;    /* of each operation's larger buffer */
+    uint64_t failures; /* operations that have failed */
+    muster_lateness lateness;
 } muster_rank_report;
 
 /* Visits every rank, on any machine, of each group that process `pid` is in. With pid 0: of each
  * group that a process of this user on this machine is in. `visit` runs on the calling thread. */
 muster_status muster_inspect(int pid, void (*visit)(const muster_rank_report *, void *), void *arg);
+
+/* Writes the same in Prometheus's text format, in several pieces, on the calling thread. */
+muster_status muster_metrics(int pid, void (*write)(const char *text, size_t length, void *arg),
+                             void *arg);
 
 /* Tries to load "cuda", "nccl" or "ucx", and writes its version and what it offers to `text`,
  * cut to `capacity`. A library that loads stays loaded. */

@@ -9,13 +9,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static const char usage[] =
-    "usage: muster status [--pid PID] [--json]\n\n"
+    "usage: muster status [--pid PID] [--watch[=SECONDS]] [--json | --prometheus]\n\n"
     "Shows what every rank of your live groups on this machine is doing, and whom it waits for.\n"
     "It works on a job that hangs, and covers the groups' ranks on other machines too.\n\n"
-    "  -p, --pid PID  only the groups that this process is in\n"
-    "      --json     one JSON object instead of tables\n";
+    "  -p, --pid PID          only the groups that this process is in\n"
+    "  -w, --watch[=SECONDS]  again and again, every second by default\n"
+    "      --json             one JSON object instead of tables\n"
+    "      --prometheus       counters in Prometheus's text format instead\n";
+
+typedef enum form { TABLES, JSON, PROMETHEUS } form;
 
 enum { HOST_WIDTH = 20 };
 
@@ -60,7 +65,14 @@ static void print_as_json(const muster_rank_report *report, void *arg) {
     printf(", \"elapsed_ms\": %" PRId64, report->elapsed_ms);
     print_member("waits_for", report->waits_for);
     print_member("error", report->error);
-    printf(", \"job_rank\": %d}", report->job_rank);
+    printf(", \"job_rank\": %d, \"collectives\": %" PRIu64 ", \"transfers\": %" PRIu64
+           ", \"bytes\": %" PRIu64 ", \"failures\": %" PRIu64,
+           report->job_rank, report->collectives, report->transfers, report->bytes,
+           report->failures);
+    const muster_lateness *late = &report->lateness;
+    printf(", \"compared\": %" PRIu64 ", \"times_last\": %" PRIu64 ", \"cost_ms\": %" PRId64
+           ", \"straggler_share\": %.3f}",
+           late->compared, late->times_last, late->cost_ns / 1000000, late->share);
 }
 
 static void print_elapsed(int64_t ms) {
@@ -87,6 +99,14 @@ static void print_activity(const muster_rank_report *report) {
     }
 }
 
+static void print_straggler(const muster_lateness *late) {
+    printf("    straggler: costs the others %.0f%% of their time; last in %" PRIu64 " of %" PRIu64
+           " collectives, for ",
+           100 * late->share, late->times_last, late->compared);
+    print_elapsed(late->cost_ns / 1000000);
+    puts(" in all");
+}
+
 static void print_heading(listing *seen, const muster_rank_report *report) {
     printf("%sgroup ", seen->groups > 1 ? "\n" : "");
     cli_print_quoted(stdout, report->description[0] ? report->description : report->group);
@@ -106,6 +126,8 @@ static void print_as_row(const muster_rank_report *report, void *arg) {
            report->pid, report->state);
     print_activity(report);
     putchar('\n');
+    if (report->lateness.share > 0)
+        print_straggler(&report->lateness);
     if (report->error[0] && strncmp(seen->error, report->error, sizeof seen->error - 1) != 0) {
         snprintf(seen->error, sizeof seen->error, "%s", report->error);
         fputs("    error: ", stdout);
@@ -114,16 +136,38 @@ static void print_as_row(const muster_rank_report *report, void *arg) {
     }
 }
 
-static int show(int pid, bool as_json) {
+static muster_status list_groups(int pid, bool as_json) {
     listing seen = {0};
     muster_status status = muster_inspect(pid, as_json ? print_as_json : print_as_row, &seen);
     if (as_json && seen.groups > 0)
         puts("]}\n]}");
     else if (seen.groups == 0 && status == MUSTER_OK)
         puts(as_json ? "{\"groups\": []}" : "no live groups");
+    return status;
+}
+
+static void print_metrics(const char *text, size_t length, void *out) {
+    fwrite(text, 1, length, out);
+}
+
+static int show(int pid, form shape) {
+    muster_status status = shape == PROMETHEUS ? muster_metrics(pid, print_metrics, stdout)
+                                               : list_groups(pid, shape == JSON);
     if (status != MUSTER_OK)
         fprintf(stderr, "muster status: %s\n", muster_last_error());
     return status == MUSTER_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+/* Until it is interrupted, its reader goes, or the process that it watches cannot be asked. */
+static int watch(int pid, form shape, unsigned seconds) {
+    static char screen[1 << 16]; /* so that a terminal is cleared and drawn in one write */
+    setvbuf(stdout, screen, _IOFBF, sizeof screen);
+    for (;; sleep(seconds)) {
+        fputs(shape == TABLES && isatty(STDOUT_FILENO) ? "\033[H\033[J" : "", stdout);
+        int status = show(pid, shape);
+        if (putchar('\n') == EOF || fflush(stdout) != 0 || (pid && status != EXIT_SUCCESS))
+            return EXIT_FAILURE;
+    }
 }
 
 static int refuse(const char *problem, const char *word) {
@@ -134,22 +178,29 @@ static int refuse(const char *problem, const char *word) {
 }
 
 int cli_status(int argc, char **argv) {
-    static const struct option options[] = {{"pid", required_argument, NULL, 'p'},
-                                            {"json", no_argument, NULL, 'j'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"pid", required_argument, NULL, 'p'}, {"watch", optional_argument, NULL, 'w'},
+        {"json", no_argument, NULL, 'j'},      {"prometheus", no_argument, NULL, 'm'},
+        {"help", no_argument, NULL, 'h'},      {0}};
     int64_t pid = 0;
-    bool as_json = false;
-    for (int option; (option = getopt_long(argc, argv, "p:h", options, NULL)) != -1;) {
+    int64_t seconds = 0;
+    form shape = TABLES;
+    for (int option; (option = getopt_long(argc, argv, "p:w::h", options, NULL)) != -1;) {
         if (option == 'h' || option == '?') {
             fputs(usage, option == 'h' ? stdout : stderr);
             return option == 'h' ? EXIT_SUCCESS : CLI_EXIT_USAGE;
         }
         if (option == 'p' && !cli_parse_integer(optarg, 1, INT_MAX, &pid))
             return refuse("--pid takes a process id, not", optarg);
-        as_json |= option == 'j';
+        if (option == 'w' && !cli_parse_integer(optarg ? optarg : "1", 1, 86400, &seconds))
+            return refuse("--watch takes 1 to 86400 seconds, not", optarg);
+        if (option != 'j' && option != 'm')
+            continue;
+        if (shape == (option == 'j' ? PROMETHEUS : JSON))
+            return refuse("--json does not go with", "--prometheus");
+        shape = option == 'j' ? JSON : PROMETHEUS;
     }
     if (optind < argc)
         return refuse("unexpected argument", argv[optind]);
-    return show((int)pid, as_json);
+    return seconds ? watch((int)pid, shape, (unsigned)seconds) : show((int)pid, shape);
 }

@@ -23,13 +23,30 @@ typedef struct mu_pending {
     int64_t timeout_ns;
 } mu_pending;
 
+/* How long a collective that needs every rank took here. */
+typedef struct mu_timing {
+    /* From its call, or from the end of the one before if that is later. -1 if it is not done, is
+     * forgotten, or is of another kind. */
+    int64_t duration_ns;
+    int64_t span_ns; /* from the end of the one before */
+} mu_timing;
+
+typedef struct mu_counts {
+    uint64_t transfers;
+    uint64_t bytes;
+    uint64_t failures;
+} mu_counts;
+
 typedef struct mu_calls {
     void *self;
     /* Goes through the pending operations, oldest first. `*cursor` starts as NULL. */
     bool (*next)(void *self, void **cursor, mu_pending *pending);
     /* Fills in the latest call that is over, and that collective unless `asked` exists already. */
     void (*recall)(void *self, uint64_t sequence, mu_call *last, mu_call *asked);
+    /* For `count` collectives from number `first` on. */
+    void (*time)(void *self, uint64_t first, size_t count, mu_timing *timings);
     uint64_t collectives_posted;
+    mu_counts counts;
     uint64_t last_record;
     int64_t timeout_ns; /* the group's */
     const char *label;

@@ -169,6 +169,31 @@ static void decide(mu_control *control) {
     }
 }
 
+/* ---- Those who wait to join ---- */
+
+static void learn_waiting(mu_control *control, mu_waiting news) {
+    if (news.serial <= control->change.waiting.serial)
+        return;
+    control->change.waiting = news;
+    mu_links_flood(control, MU_NOTE(MU_NOTE_WAITING, &news));
+}
+
+void mu_change_tell_waiting(mu_control *control, uint64_t changes, int count) {
+    const mu_change *change = &control->change;
+    if (changes == change->number && change->state == MU_CHANGE_IDLE &&
+        count != mu_change_waiting(change))
+        learn_waiting(control, (mu_waiting){change->waiting.serial + 1, changes, count});
+}
+
+bool mu_change_receive_waiting(mu_control *control, mu_note *note) {
+    mu_waiting news;
+    if (!mu_note_take(note, &news, sizeof news) || news.count < 0 ||
+        news.count > MU_MOST_GROWN_RANKS)
+        return false;
+    learn_waiting(control, news);
+    return true;
+}
+
 /* ---- A joiner ---- */
 
 void mu_change_await_admission(mu_control *control, int old_size, int64_t deadline) {

@@ -39,6 +39,13 @@ typedef struct mu_split_choice {
     int32_t rank;
 } mu_split_choice;
 
+/* How many processes wait to join. A count is void once another change has been called. */
+typedef struct mu_waiting {
+    uint64_t serial;
+    uint64_t changes;
+    int64_t count;
+} mu_waiting;
+
 /* Changes are numbered from 1, alike on all ranks. */
 typedef struct mu_change {
     mu_change_state state;
@@ -55,6 +62,7 @@ typedef struct mu_change {
     uint64_t voted_on;
     mu_agreement agreement;
 
+    mu_waiting waiting;
     int old_size; /* for a joiner */
 } mu_change;
 
@@ -79,6 +87,13 @@ bool mu_change_finish(mu_control *control);
 /* Sorts `all`, and fills `ranks` with those of the color, in the child's order. Returns how many.
  */
 int mu_split_members(mu_split_choice *all, int size, int color, int *ranks);
+
+/* On rank 0, with what `number` was before it counted. */
+void mu_change_tell_waiting(mu_control *control, uint64_t changes, int count);
+static inline int mu_change_waiting(const mu_change *change) {
+    return change->waiting.changes == change->number ? (int)change->waiting.count : 0;
+}
+bool mu_change_receive_waiting(mu_control *control, mu_note *note);
 
 void mu_change_heard_from(mu_control *control, int rank);
 void mu_change_learn_completed(mu_control *control, uint64_t number);

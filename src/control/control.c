@@ -8,6 +8,7 @@ void mu_control_init(mu_control *control) {
     control->members.successor = (control->rank + 1) % control->size;
     control->liveness.suspects = MU_MAP_OF(mu_suspect);
     control->inquiry.askers = MU_MAP_OF(mu_asker);
+    control->stragglers.tally = MU_EMPTY_TALLY;
     mu_mailbox_init(&control->mailbox);
     mu_shrink_init(&control->shrink);
     mu_change_init(&control->change);
@@ -46,15 +47,27 @@ uint64_t mu_child_endpoint(uint64_t parent_endpoint, mu_child_kind kind, uint64_
     return mu_hash_word(mu_hash_word(mu_hash_word(0, parent_endpoint), kind), number);
 }
 
-void mu_control_fail(mu_control *control, const mu_verdict *verdict) {
+static void announce_verdict(mu_control *control, mu_note_type type, const mu_verdict *verdict) {
     size_t used = offsetof(mu_verdict, text) + strlen(verdict->text);
+    control->news |= MU_NEWS_FOR_CALLERS | MU_NEWS_FOR_BACKENDS;
+    control->node->stirred = true;
+    mu_links_announce(control, &(mu_note){type, verdict, used, NULL, 0});
+}
+
+void mu_control_fail(mu_control *control, const mu_verdict *verdict) {
     if (control->failed)
         return;
     control->failed = true;
     control->verdict = *verdict;
-    control->news |= MU_NEWS_FOR_CALLERS | MU_NEWS_FOR_BACKENDS;
-    control->node->stirred = true;
-    mu_links_announce(control, &(mu_note){MU_NOTE_VERDICT, verdict, used, NULL, 0});
+    announce_verdict(control, MU_NOTE_VERDICT, verdict);
+}
+
+void mu_control_abort_tree(mu_control *control, const mu_verdict *cause) {
+    mu_control_fail(control, cause);
+    if (control->tree_cause.status)
+        return;
+    control->tree_cause = *cause;
+    announce_verdict(control, MU_NOTE_TREE_ABORT, cause);
 }
 
 void mu_control_fail_for_shortage(mu_control *control, const char *cause) {
@@ -78,7 +91,7 @@ static bool receive_verdict(mu_control *control, mu_note *note) {
         return false;
     verdict.subject[sizeof verdict.subject - 1] = '\0';
     memcpy(verdict.text, note->rest, MU_MIN(note->rest_length, sizeof verdict.text - 1));
-    mu_control_fail(control, &verdict);
+    (note->type == MU_NOTE_VERDICT ? mu_control_fail : mu_control_abort_tree)(control, &verdict);
     return true;
 }
 
@@ -88,6 +101,8 @@ bool mu_control_receive(mu_control *control, int sender, mu_note *note) {
         return mu_members_receive(control, note);
     case MU_NOTE_VERDICT:
         return control->failed || receive_verdict(control, note);
+    case MU_NOTE_TREE_ABORT:
+        return control->tree_cause.status || receive_verdict(control, note);
     case MU_NOTE_SUSPECT:
     case MU_NOTE_ALIVE:
         return mu_liveness_receive(control, note);
@@ -109,6 +124,12 @@ bool mu_control_receive(mu_control *control, int sender, mu_note *note) {
         return mu_change_receive(control, note);
     case MU_NOTE_INFORMED:
         return mu_informed_receive(control, note);
+    case MU_NOTE_WAITING:
+        return mu_change_receive_waiting(control, note);
+    case MU_NOTE_SURVEY:
+    case MU_NOTE_SURVEY_ANSWER:
+    case MU_NOTE_SURVEY_RESULT:
+        return mu_stragglers_receive(control, sender, note);
     default:
         return false;
     }
@@ -149,5 +170,6 @@ void mu_control_free(mu_control *control) {
     mu_inquiry_free(&control->inquiry);
     mu_shrink_free(&control->shrink);
     mu_change_free(&control->change);
+    mu_stragglers_free(&control->stragglers);
     mu_informed_free(&control->informed);
 }

@@ -11,6 +11,7 @@
 #include "control/mailbox.h"
 #include "control/members.h"
 #include "control/shrink.h"
+#include "control/stragglers.h"
 #include "control/watchdog.h"
 
 /* What the driver has to do. It clears these. */
@@ -44,7 +45,9 @@ struct mu_control {
     mu_shrink shrink;
     mu_change change;
     mu_informed informed;
+    mu_stragglers stragglers;
     mu_verdict verdict;
+    mu_verdict tree_cause; /* if it has a status, the groups that descend from this one fail too */
 };
 
 static inline mu_control *mu_control_at(mu_list *item) {
@@ -72,6 +75,8 @@ void mu_control_learn_peer(mu_control *control, int rank, const mu_peer_info *in
 void mu_control_meet(mu_control *control);
 /* Breaks the group on every rank, unless it is broken already. */
 void mu_control_fail(mu_control *control, const mu_verdict *verdict);
+/* The same, and has every rank break the groups that descend from this one. */
+void mu_control_abort_tree(mu_control *control, const mu_verdict *cause);
 void mu_control_fail_for_shortage(mu_control *control, const char *cause);
 /* Tells the others that this rank has closed. It is to be freed once its links are drained. */
 void mu_control_close(mu_control *control, uint64_t collectives);

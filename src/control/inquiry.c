@@ -99,7 +99,8 @@ static mu_position own_position(const mu_control *control, const mu_calls *calls
                                 uint64_t sequence) {
     mu_position position = {.rank = control->rank,
                             .awaited = mu_mailbox_awaited(control, NULL),
-                            .collectives_posted = calls->collectives_posted};
+                            .collectives_posted = calls->collectives_posted,
+                            .counts = calls->counts};
     mu_pending next;
     for (void *cursor = NULL; calls->next(calls->self, &cursor, &next);) {
         if (!position.current.exists || (next.call.blocks && !position.current.blocks))

@@ -11,6 +11,7 @@ typedef struct mu_position {
     int32_t awaited;   /* the rank whose mail it waits for, or -1 */
     uint64_t is_stuck; /* its operations cannot be looked at, so the rest is unknown */
     uint64_t collectives_posted;
+    mu_counts counts;
     mu_call current;  /* the pending operation that holds it up */
     mu_call last;     /* the latest that is over */
     mu_call asked;    /* the collective that the question named */

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-#define MU_PROTOCOL_VERSION 2
+#define MU_PROTOCOL_VERSION 3
 #define MU_LONGEST_NOTE (64 * MU_MIB)
 #define MU_SECRET_SIZE 16
 
@@ -45,6 +45,11 @@ typedef enum mu_note_type {
     MU_NOTE_UNDECIDED,
     MU_NOTE_COMPLETED,
     MU_NOTE_INFORMED,
+    MU_NOTE_TREE_ABORT,
+    MU_NOTE_WAITING,
+    MU_NOTE_SURVEY,
+    MU_NOTE_SURVEY_ANSWER,
+    MU_NOTE_SURVEY_RESULT,
     MU_NOTE_TYPE_COUNT
 } mu_note_type;
 

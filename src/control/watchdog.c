@@ -98,9 +98,9 @@ static int find_needed(const mu_control *control, const mu_calls *calls, const m
         return call->sequence > left.first->farewell.collectives ? left.first->rank : -1;
     if (kind == MU_OPEN && !calls->set_up)
         return left.first->rank;
-    if (kind == MU_GROW && control->change.state == MU_CHANGE_AWAITING_JOINERS)
+    if (mu_kind_grows(kind) && control->change.state == MU_CHANGE_AWAITING_JOINERS)
         return is_long_gone(control, 0) ? 0 : -1;
-    if (kind == MU_OPEN || kind == MU_SUBGROUP || kind == MU_SPLIT || kind == MU_GROW)
+    if (kind == MU_OPEN || kind == MU_SUBGROUP || kind == MU_SPLIT || mu_kind_grows(kind))
         return mu_mailbox_awaited(control, is_long_gone);
     return -1;
 }

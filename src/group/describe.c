@@ -135,6 +135,7 @@ static muster_status read_buffers(const mu_arguments *arguments, mu_op *op) {
     size_t out_bytes = mu_op_out_bytes(op);
     op->in = in_bytes ? arguments->in : NULL;
     op->out = out_bytes ? arguments->out : NULL;
+    op->bytes = MU_MAX(in_bytes, out_bytes);
     uintptr_t in = (uintptr_t)op->in;
     uintptr_t out = (uintptr_t)op->out;
     REFUSE_IF(in_bytes && !in, "the input buffer is NULL");

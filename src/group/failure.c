@@ -110,6 +110,7 @@ static void *run(void *arg) {
 static void on_failure(void *self) {
     muster_group *group = self;
     mu_failure *failure = &group->failure;
+    group->family.failed_ns = mu_now();
     if (failure->is_finished || !(group->gpu || failure->hook)) {
         failure->is_hook_taken = true;
         return;

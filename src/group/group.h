@@ -7,6 +7,8 @@
 #include "base/fork.h"
 #include "gpu/gpu.h"
 #include "group/failure.h"
+#include "group/family.h"
+#include "group/joiners.h"
 #include "health/children.h"
 #include "host/host.h"
 #include "store/rendezvous.h"
@@ -33,6 +35,8 @@ struct muster_group {
     mu_list in_process; /* these two belong to process.c */
     uint64_t serial;
     mu_failure failure;
+    mu_family family;
+    mu_joiner_watch joiner_watch;
     mu_rendezvous *rendezvous;
     mu_thread former;
     mu_op *opening;    /* pending until the group has formed */
@@ -44,16 +48,13 @@ struct muster_group {
     mu_traits traits;
 };
 
-/* A split or a subgroup is a part of its parent. A shrunk or grown group succeeds it. */
-typedef enum mu_lineage { MU_SUCCESSOR, MU_PART } mu_lineage;
-
 /* The ranks of a child, in order. It starts as zero, and may be freed in any state. */
 typedef struct mu_roster {
     int rank;
     int size;
     mu_peer_info *peers;
-    int *parent_ranks;          /* -1 for a joiner */
-    const muster_group *parent; /* NULL on a joiner */
+    int *parent_ranks;    /* -1 for a joiner */
+    muster_group *parent; /* NULL on a joiner */
     mu_lineage lineage;
     mu_local_endpoint endpoint;
 } mu_roster;
@@ -128,9 +129,13 @@ muster_status mu_group_start(muster_group **group);
 muster_status mu_group_start_child(const mu_traits *traits, mu_rendezvous *rendezvous,
                                    mu_roster *roster, muster_group **child);
 
-/* Once the child has its `parent_ranks`. On an error, discards it and sets it to NULL. */
-muster_status mu_group_inherit_naming(muster_group **child, const muster_group *parent,
+/* Gives a child that has its `parent_ranks` its naming and its place in the tree. On an error,
+ * discards it and sets it to NULL. */
+muster_status mu_group_inherit(muster_group **child, muster_group *parent, mu_lineage lineage);
+muster_status mu_group_inherit_naming(muster_group *child, const muster_group *parent,
                                       mu_lineage lineage);
+/* The verdict of an abort on this rank. */
+void mu_write_abort(mu_verdict *verdict, const muster_group *group, const char *reason);
 
 /* The parent's, with a name that goes on from the parent's. */
 mu_text mu_traits_inherit(mu_traits *traits, const muster_group *parent);
@@ -141,7 +146,7 @@ int mu_compare_ranks(const void *a, const void *b);
 /* Room for `size` ranks. */
 muster_status mu_roster_reserve(mu_roster *roster, int size);
 /* Completes it from the first `count` of its `parent_ranks`, and its endpoint. */
-void mu_roster_fill(mu_roster *roster, const muster_group *parent, int count);
+void mu_roster_fill(mu_roster *roster, muster_group *parent, int count);
 void mu_roster_free(mu_roster *roster);
 
 #endif

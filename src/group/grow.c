@@ -1,5 +1,6 @@
 /* Taking in new ranks: the group's side, and then the joiner's. */
 #include "base/clock.h"
+#include "base/log.h"
 #include "group/mixed.h"
 #include "group/options.h"
 #include "group/swap.h"
@@ -7,6 +8,15 @@
 #include "op/progress.h"
 
 #include <stdlib.h>
+
+/* A store that takes longer counts as gone, when the group does not have to grow. */
+#define TIME_FOR_STORE (5 * MU_SECOND)
+
+typedef struct growth {
+    mu_swap swap;
+    mu_roster roster;
+    bool waits; /* until the roster is full */
+} growth;
 
 /* What rank 0 answers a joiner. The infos of all ranks follow. */
 typedef struct welcome {
@@ -20,24 +30,31 @@ static size_t welcome_bytes(int size) {
     return sizeof(welcome) + size * sizeof(mu_peer_info);
 }
 
-static muster_status take_live_applicant(mu_rendezvous *rendezvous, mu_patience patience,
+static muster_status take_live_applicant(const growth *self, mu_patience patience,
                                          mu_peer_info *info, int64_t *ticket) {
     do {
-        MU_TRY(mu_rendezvous_take_application(rendezvous, patience, info, sizeof *info, ticket));
+        MU_TRY(mu_rendezvous_take_application(self->swap.group->rendezvous, patience, self->waits,
+                                              info, sizeof *info, ticket));
     } while (!mu_peer_is_listening(info));
     return MUSTER_OK;
 }
 
-static muster_status admit(mu_swap *swap, welcome *answer, int64_t *tickets) {
-    muster_group *group = swap->group;
+/* Lowers the answer's size to those that it finds. */
+static muster_status admit(const growth *self, welcome *answer, int64_t *tickets) {
+    muster_group *group = self->swap.group;
+    const mu_op *op = &self->swap.op;
     /* A little early, so that the error is this one and not the watchdog's vaguer one. */
-    mu_patience patience = {.deadline = swap->op.posted_ns + swap->op.timeout_ns -
-                                        MU_MIN(swap->op.timeout_ns / 8, MU_SECOND),
+    mu_patience patience = {.deadline = op->posted_ns + op->timeout_ns -
+                                        MU_MIN(op->timeout_ns / 8, MU_SECOND),
                             .cancel_fd = mu_health_failure_fd(group->health)};
+    if (!self->waits)
+        patience = mu_patience_within(patience, MU_MIN(TIME_FOR_STORE, op->timeout_ns / 2));
     for (int rank = group->ledger.size; rank < answer->size; rank++) {
         muster_status status =
-            take_live_applicant(group->rendezvous, patience, &answer->peers[rank], &tickets[rank]);
-        if (status != MUSTER_OK)
+            take_live_applicant(self, patience, &answer->peers[rank], &tickets[rank]);
+        if (status == MUSTER_PENDING)
+            answer->size = rank;
+        else if (status != MUSTER_OK)
             return mu_error(status, "no process has joined as rank %d: %s", rank,
                             muster_last_error());
     }
@@ -47,9 +64,9 @@ static muster_status admit(mu_swap *swap, welcome *answer, int64_t *tickets) {
     return MUSTER_OK;
 }
 
-static muster_status admit_as_rank_0(mu_swap *swap, const mu_roster *roster,
-                                     mu_peer_info *joiners) {
-    muster_group *group = swap->group;
+static muster_status admit_as_rank_0(const growth *self, mu_peer_info *joiners, int *count) {
+    muster_group *group = self->swap.group;
+    const mu_roster *roster = &self->roster;
     MU_TRY(mu_health_hold_failure_fd(group->health));
     welcome *answer = calloc(1, welcome_bytes(roster->size));
     int64_t *tickets = calloc(roster->size, sizeof *tickets);
@@ -57,15 +74,18 @@ static muster_status admit_as_rank_0(mu_swap *swap, const mu_roster *roster,
     if (status == MUSTER_OK) {
         *answer = (welcome){.size = roster->size, .old_size = group->ledger.size};
         memcpy(answer->peers, roster->peers, answer->old_size * sizeof *joiners);
-        status = admit(swap, answer, tickets);
-        memcpy(joiners, answer->peers + answer->old_size,
-               (answer->size - answer->old_size) * sizeof *joiners);
+        status = admit(self, answer, tickets);
+        *count = status == MUSTER_OK ? answer->size - group->ledger.size : 0;
+        memcpy(joiners, answer->peers + answer->old_size, *count * sizeof *joiners);
     }
     mu_rendezvous_leave(group->rendezvous);
     mu_health_release_failure_fd(group->health);
     free(answer);
     free(tickets);
-    return status;
+    if (self->waits || (status != MUSTER_ERR_RENDEZVOUS && status != MUSTER_ERR_TIMEOUT))
+        return status;
+    mu_log(MUSTER_LOG_WARN, "group %s admits nobody: %s", group->ledger.label, muster_last_error());
+    return MUSTER_OK;
 }
 
 /* Leaves the joiners' places in the roster empty. */
@@ -79,41 +99,53 @@ static muster_status begin(muster_group *group, int new_size, mu_roster *roster)
     return MUSTER_OK;
 }
 
-static muster_status grow(mu_swap *swap, mu_roster *roster, muster_group **child) {
-    muster_group *group = swap->group;
+static muster_status take_in(growth *self, muster_group **child) {
+    muster_group *group = self->swap.group;
+    mu_roster *roster = &self->roster;
     mu_peer_info *joiners = roster->peers + group->ledger.size;
     int count = roster->size - group->ledger.size;
-    muster_status status = mu_swap_await(swap);
+    muster_status status = mu_swap_await(&self->swap);
     if (status == MUSTER_OK && group->ledger.rank == 0 && count > 0)
-        status = admit_as_rank_0(swap, roster, joiners);
+        status = admit_as_rank_0(self, joiners, &count);
     if (status != MUSTER_OK) {
         mu_health_abandon_grow(group->health);
         return status;
     }
-    MU_TRY(mu_health_grow(group->health, &swap->op, joiners, count));
+    MU_TRY(mu_health_grow(group->health, &self->swap.op, joiners, &count));
+    roster->size = group->ledger.size + count;
+    if (count == 0 && !self->waits)
+        return MUSTER_OK;
     return mu_group_start_child(&group->traits, group->rendezvous, roster, child);
 }
 
-muster_status muster_group_grow(muster_group *group, int new_size, muster_group **grown) {
-    mu_roster roster = {0};
-    mu_swap swap;
+static muster_status grow(muster_group *group, int size, bool waits, muster_group **grown) {
+    growth self = {.waits = waits};
     if (!grown)
         return mu_error(MUSTER_ERR_INVALID, "the place for the grown group is NULL");
     *grown = NULL;
     MU_GROUP_GUARD(group);
     MU_TRY(mu_mixed_refuse(group, "grow"));
-    if (new_size < group->ledger.size || new_size > MU_MOST_GROWN_RANKS)
-        return mu_error(MUSTER_ERR_INVALID, "new_size must be from %d to %d, not %d",
-                        group->ledger.size, MU_MOST_GROWN_RANKS, new_size);
-    muster_status status = begin(group, new_size, &roster);
+    if (size < group->ledger.size || size > MU_MOST_GROWN_RANKS)
+        return mu_error(MUSTER_ERR_INVALID, "%s must be from %d to %d, not %d",
+                        waits ? "new_size" : "most", group->ledger.size, MU_MOST_GROWN_RANKS, size);
+    muster_status status = begin(group, size, &self.roster);
     if (status != MUSTER_OK) {
-        mu_roster_free(&roster);
+        mu_roster_free(&self.roster);
         return mu_group_return(group, mu_ledger_fail_here(&group->ledger, status));
     }
-    mu_swap_begin(&swap, group, (mu_signature){.kind = MU_GROW, .count = new_size});
-    status = grow(&swap, &roster, grown);
-    mu_roster_free(&roster);
-    return mu_swap_end(&swap, status);
+    mu_swap_begin(&self.swap, group,
+                  (mu_signature){.kind = waits ? MU_GROW : MU_ADMIT, .count = size});
+    status = take_in(&self, grown);
+    mu_roster_free(&self.roster);
+    return mu_swap_end(&self.swap, status);
+}
+
+muster_status muster_group_grow(muster_group *group, int new_size, muster_group **grown) {
+    return grow(group, new_size, true, grown);
+}
+
+muster_status muster_group_admit(muster_group *group, int most, muster_group **grown) {
+    return grow(group, most, false, grown);
 }
 
 static muster_status read_welcome(const welcome *answer, size_t bytes, mu_roster *roster,

@@ -22,6 +22,7 @@ static void destroy(mu_ledger *ledger) {
         mu_ledger_drop_op(group->opening);
     mu_ledger_free(ledger);
     mu_buffer_free(&group->subgroups);
+    mu_buffer_free(&group->family.ancestors);
     free(group->parent_ranks);
     free(group);
 }
@@ -44,6 +45,7 @@ static muster_status create_layers(muster_group *group) {
     mu_failure_init(group);
     MU_TRY(post_opening(group));
     MU_TRY(mu_health_create(ledger, &group->health));
+    mu_family_init(group);
     MU_TRY(mu_host_create(ledger, group->health, &group->host));
     if (group->traits.has_gpu)
         MU_TRY(mu_gpu_create(ledger, group->health, &group->traits.gpu, &group->gpu));
@@ -94,16 +96,21 @@ muster_status muster_group_ready(muster_group *group, int64_t wait_ms) {
     return status;
 }
 
-muster_status muster_group_abort(muster_group *group, const char *reason) {
-    mu_verdict verdict = {.status = MUSTER_ERR_ABORTED};
-    mu_text text = MU_TEXT(verdict.text);
-    MU_GROUP_GUARD(group);
+void mu_write_abort(mu_verdict *verdict, const muster_group *group, const char *reason) {
+    *verdict = (mu_verdict){.status = MUSTER_ERR_ABORTED};
+    mu_text text = MU_TEXT(verdict->text);
     mu_text_add_culprit(&text, &group->ledger, group->ledger.rank);
     mu_text_add(&text, " aborted the group");
     if (reason) {
         mu_text_add(&text, ": ");
         mu_text_add_quoted(&text, reason);
     }
+}
+
+muster_status muster_group_abort(muster_group *group, const char *reason) {
+    mu_verdict verdict;
+    MU_GROUP_GUARD(group);
+    mu_write_abort(&verdict, group, reason);
     mu_ledger_lock(&group->ledger);
     mu_ledger_fail_locked(&group->ledger, &verdict);
     mu_ledger_unlock(&group->ledger);
@@ -136,6 +143,7 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
     collect(&all, status);
     deadline = MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN);
     mu_thread_join_until(&group->former, mu_now() + TIME_TO_TEAR_DOWN);
+    mu_joiner_watch_stop(&group->joiner_watch, mu_now() + TIME_TO_TEAR_DOWN);
     if (group->gpu)
         mu_gpu_stop(group->gpu, deadline);
     mu_failure_finish(group, deadline);

@@ -49,7 +49,8 @@ muster_status muster_group_describe(muster_group *group, const char *description
     return status;
 }
 
-static muster_status inherit(muster_group *child, const muster_group *parent, mu_lineage lineage) {
+muster_status mu_group_inherit_naming(muster_group *child, const muster_group *parent,
+                                      mu_lineage lineage) {
     const mu_naming *naming = parent->ledger.naming;
     int size = child->ledger.size;
     bool is_whole_job = lineage == MU_SUCCESSOR && !naming->job_ranks;
@@ -64,15 +65,5 @@ static muster_status inherit(muster_group *child, const muster_group *parent, mu
         job_ranks[rank] = mu_job_rank(naming->job_ranks, child->parent_ranks[rank]);
     muster_status status = rename_group(child, description, job_ranks);
     free(job_ranks);
-    return status;
-}
-
-muster_status mu_group_inherit_naming(muster_group **child, const muster_group *parent,
-                                      mu_lineage lineage) {
-    muster_status status = inherit(*child, parent, lineage);
-    if (status != MUSTER_OK) {
-        mu_group_discard(*child);
-        *child = NULL;
-    }
     return status;
 }

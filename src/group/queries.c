@@ -42,6 +42,23 @@ const char *muster_group_device_transport(muster_group *group) {
     return mu_gpu_transport(group->gpu);
 }
 
+int muster_group_straggler(muster_group *group) {
+    if (mu_group_check(group) != MUSTER_OK)
+        return -1;
+    MU_GROUP_KEEP(group);
+    return mu_health_straggler(group->health);
+}
+
+muster_status muster_group_lateness(muster_group *group, int rank, muster_lateness *lateness) {
+    MU_GROUP_GUARD(group);
+    if (!has_rank(group, rank) || !lateness)
+        return mu_error(MUSTER_ERR_INVALID,
+                        "lateness needs a rank from 0 to %d, and a place for it",
+                        group->ledger.size - 1);
+    *lateness = mu_health_lateness(group->health, rank);
+    return MUSTER_OK;
+}
+
 muster_status muster_group_dump(muster_group *group, const char *directory) {
     MU_GROUP_GUARD(group);
     directory = directory ? directory : group->traits.settings.trace_dir;

@@ -21,7 +21,7 @@ muster_status mu_roster_reserve(mu_roster *roster, int size) {
     return roster->peers && roster->parent_ranks ? MUSTER_OK : mu_out_of_memory();
 }
 
-void mu_roster_fill(mu_roster *roster, const muster_group *parent, int count) {
+void mu_roster_fill(mu_roster *roster, muster_group *parent, int count) {
     roster->parent = parent;
     roster->size = count;
     for (int rank = 0; rank < count; rank++) {
@@ -41,13 +41,24 @@ void mu_roster_free(mu_roster *roster) {
     *roster = (mu_roster){0};
 }
 
+muster_status mu_group_inherit(muster_group **child, muster_group *parent, mu_lineage lineage) {
+    muster_status status = mu_group_inherit_naming(*child, parent, lineage);
+    if (status == MUSTER_OK)
+        status = mu_family_join(*child, parent, lineage);
+    if (status != MUSTER_OK) {
+        mu_group_discard(*child);
+        *child = NULL;
+    }
+    return status;
+}
+
 muster_status mu_group_create_child(const mu_traits *traits, mu_rendezvous *rendezvous,
                                     mu_roster *roster, muster_group **child) {
     MU_TRY(mu_group_create(traits, rendezvous, roster->rank, roster->size, child));
     (*child)->parent_ranks = roster->parent_ranks;
     roster->parent_ranks = NULL;
     if (roster->parent)
-        MU_TRY(mu_group_inherit_naming(child, roster->parent, roster->lineage));
+        MU_TRY(mu_group_inherit(child, roster->parent, roster->lineage));
     mu_health_attach((*child)->health, &roster->endpoint);
     mu_health_meet((*child)->health, roster->peers, roster->parent ? roster->parent->health : NULL);
     return MUSTER_OK;

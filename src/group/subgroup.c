@@ -109,7 +109,7 @@ static muster_status create_child(gathering *self, muster_group *group, const in
     MU_TRY(mu_group_create(&traits, group->rendezvous, self->place, self->length, child));
     (*child)->parent_ranks = memcpy(self->roster.parent_ranks, ranks, self->length * sizeof *ranks);
     self->roster.parent_ranks = NULL;
-    MU_TRY(mu_group_inherit_naming(child, group, MU_PART));
+    MU_TRY(mu_group_inherit(child, group, MU_PART));
     (*child)->meet = meet;
     (*child)->meet_arg = self;
     return mu_group_start(child);

@@ -19,6 +19,10 @@
 static bool review(mu_health *health, mu_verdict *verdict) {
     mu_ledger *ledger = health->ledger;
     mu_calls calls = mu_calls_of(ledger);
+    mu_text warning = MU_TEXT(verdict->text);
+    mu_stragglers_review(&health->control, &calls);
+    if (mu_stragglers_take_warning(&health->control, calls.label, &warning))
+        mu_log(MUSTER_LOG_WARN, "%s", warning.data);
     mu_finding finding = mu_watchdog_review(&health->control, &calls, verdict);
     if (finding == MU_FOUND_SLOW)
         mu_log(MUSTER_LOG_WARN, "%s", verdict->text);
@@ -194,6 +198,15 @@ static mu_letter *take_letter(mu_health *health, mu_subscription *subscription) 
     return letter;
 }
 
+static void abort_tree_if_told(mu_health *health) {
+    mu_plane_lock();
+    bool is_told = health->control.tree_cause.status && health->abort_tree;
+    mu_plane_unlock();
+    if (is_told && !health->has_aborted_tree)
+        health->abort_tree(health->abort_tree_arg, &health->control.tree_cause);
+    health->has_aborted_tree = is_told;
+}
+
 static void work(void *arg) {
     mu_health *health = arg;
     mu_ledger *ledger = health->ledger;
@@ -202,6 +215,7 @@ static void work(void *arg) {
     for (mu_letter *letter; (letter = take_letter(health, &subscription)); free(letter))
         subscription.handler(subscription.arg, letter->sender, letter->data, letter->length);
     mu_bridge_apply_verdict(health);
+    abort_tree_if_told(health);
     mu_ledger_lock(ledger);
     if (review_on_worker(health, &verdict)) {
         mu_ledger_drain(ledger); /* data that has arrived may yet finish the operation */

@@ -118,21 +118,23 @@ muster_status mu_health_split(mu_health *health, const mu_op *op, int color, int
     return status;
 }
 
-muster_status mu_health_grow(mu_health *health, const mu_op *op, mu_peer_info *joiners, int count) {
+muster_status mu_health_grow(mu_health *health, const mu_op *op, mu_peer_info *joiners,
+                             int *count) {
     mu_control *control = mu_health_lock(health);
     bool fits = false;
     if (control) {
         mu_change_grow(control, deadline_of(control, op->posted_ns, op->timeout_ns));
         if (control->rank == 0)
-            mu_change_name_joiners(control, joiners, count);
+            mu_change_name_joiners(control, joiners, *count);
         fits = mu_health_wait(health, is_change_over, NULL, MU_NEVER) &&
-               control->change.joiners.length == count * sizeof *joiners;
+               control->change.joiners.length <= *count * sizeof *joiners;
     }
-    if (fits && count > 0)
-        memcpy(joiners, control->change.joiners.data, count * sizeof *joiners);
+    *count = fits ? (int)(control->change.joiners.length / sizeof *joiners) : 0;
+    if (*count > 0)
+        memcpy(joiners, control->change.joiners.data, *count * sizeof *joiners);
     if (!finish_change(health))
         return mu_bridge_report(health);
-    return fits ? MUSTER_OK : mu_error(MUSTER_ERR_MISMATCH, "rank 0 named too few or many joiners");
+    return fits ? MUSTER_OK : mu_error(MUSTER_ERR_MISMATCH, "rank 0 named too many joiners");
 }
 
 bool mu_health_await_admission(mu_health *health, int old_size, int64_t deadline) {
@@ -142,4 +144,27 @@ bool mu_health_await_admission(mu_health *health, int old_size, int64_t deadline
         mu_health_wait(health, is_change_over, NULL, MU_NEVER);
     }
     return finish_change(health);
+}
+
+uint64_t mu_health_changes(const mu_health *health) {
+    mu_plane_lock();
+    const mu_change *change = &health->control.change;
+    /* A count that began during a grow could include those that it takes in. */
+    uint64_t changes = change->state == MU_CHANGE_IDLE ? change->number : UINT64_MAX;
+    mu_plane_unlock();
+    return changes;
+}
+
+void mu_health_tell_joiners(mu_health *health, uint64_t changes, int count) {
+    mu_control *control = mu_health_lock(health);
+    if (control)
+        mu_change_tell_waiting(control, changes, count);
+    mu_health_unlock(health);
+}
+
+int mu_health_joiners(const mu_health *health) {
+    mu_plane_lock();
+    int count = mu_change_waiting(&health->control.change);
+    mu_plane_unlock();
+    return count;
 }

@@ -159,6 +159,44 @@ int mu_health_least_informed(const mu_health *health) {
     return least;
 }
 
+void mu_health_abort_tree(mu_health *health, const mu_verdict *cause) {
+    mu_control *control = mu_health_lock(health);
+    if (control)
+        mu_control_abort_tree(control, cause);
+    mu_health_unlock(health);
+}
+
+void mu_health_on_tree_abort(mu_health *health, mu_tree_handler *handler, void *arg) {
+    health->abort_tree = handler;
+    health->abort_tree_arg = arg;
+}
+
+/* ---- Stragglers ---- */
+
+int mu_health_straggler(const mu_health *health) {
+    mu_plane_lock();
+    int straggler = health->plane ? health->control.stragglers.tally.straggler : -1;
+    mu_plane_unlock();
+    return straggler;
+}
+
+muster_lateness mu_lateness_of(const mu_control *control, int rank) {
+    const mu_tally *tally = &control->stragglers.tally;
+    if (!tally->ranks)
+        return (muster_lateness){0};
+    return (muster_lateness){tally->compared, tally->ranks[rank].times_last,
+                             tally->ranks[rank].cost_ns,
+                             rank == tally->straggler ? tally->share : 0};
+}
+
+muster_lateness mu_health_lateness(const mu_health *health, int rank) {
+    mu_plane_lock();
+    muster_lateness lateness =
+        health->plane ? mu_lateness_of(&health->control, rank) : (muster_lateness){0};
+    mu_plane_unlock();
+    return lateness;
+}
+
 /* ---- Topics ---- */
 
 void mu_health_subscribe(mu_health *health, mu_topic topic, mu_topic_handler *handler, void *arg) {

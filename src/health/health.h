@@ -48,6 +48,16 @@ int mu_health_least_informed(const mu_health *health);
 /* After a failure, waits briefly for the recorder's dump, in case the program exits at once. */
 void mu_health_await_dump(mu_health *health);
 
+/* Has every rank break this group, and then call its handler on a worker thread with no lock. */
+typedef void mu_tree_handler(void *arg, const mu_verdict *cause);
+void mu_health_abort_tree(mu_health *health, const mu_verdict *cause);
+/* Before mu_health_start. */
+void mu_health_on_tree_abort(mu_health *health, mu_tree_handler *handler, void *arg);
+
+/* See control/stragglers.h. Once the group has stopped, nobody is late. */
+int mu_health_straggler(const mu_health *health);
+muster_lateness mu_health_lateness(const mu_health *health, int rank);
+
 /* Readable once the group has failed: the `cancel_fd` of whatever blocks on its behalf. It exists
  * only while somebody holds it. A new group starts with one hold, which is its forming's. */
 int mu_health_failure_fd(const mu_health *health);

@@ -54,6 +54,9 @@ static void describe_rank(mu_inspected_rank *report, mu_health *health, int rank
     report->job_rank = mu_members_job_rank(&health->control, rank);
     memcpy(report->host, info->host, sizeof report->host);
     snprintf(report->state, sizeof report->state, "%s", state_of(health, rank, position));
+    report->lateness = mu_lateness_of(&health->control, rank);
+    report->collectives = position ? position->collectives_posted : 0;
+    report->counts = position ? position->counts : (mu_counts){0};
     if (!position || !(position->current.exists || position->last.exists))
         return;
     const mu_call *call = position->current.exists ? &position->current : &position->last;

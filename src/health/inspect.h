@@ -3,6 +3,7 @@
 #ifndef MU_HEALTH_INSPECT_H
 #define MU_HEALTH_INSPECT_H
 
+#include "control/calls.h"
 #include "health/health.h"
 
 #include <sys/epoll.h>
@@ -22,6 +23,9 @@ typedef struct mu_inspected_rank {
     int64_t elapsed_ms;
     int32_t pid;
     int32_t job_rank;
+    uint64_t collectives;
+    mu_counts counts;
+    muster_lateness lateness;
     char host[sizeof((mu_peer_info *)NULL)->host];
     char state[16];
     char operation[MU_SUBJECT_CAPACITY];

@@ -43,11 +43,25 @@ static void visit_ranks(survey *self, int file, off_t start, mu_inspected_group 
         TERMINATE(rank.state);
         TERMINATE(rank.operation);
         TERMINATE(rank.waits_for);
-        self->visit(&(muster_rank_report){group.name, group.id, index, (int)group.size, rank.host,
-                                          rank.pid, rank.state, rank.operation, rank.elapsed_ms,
-                                          rank.waits_for, group.error, group.description,
-                                          rank.job_rank},
-                    self->arg);
+        muster_rank_report report = {.group = group.name,
+                                     .group_id = group.id,
+                                     .rank = index,
+                                     .world_size = (int)group.size,
+                                     .host = rank.host,
+                                     .pid = rank.pid,
+                                     .state = rank.state,
+                                     .operation = rank.operation,
+                                     .elapsed_ms = rank.elapsed_ms,
+                                     .waits_for = rank.waits_for,
+                                     .error = group.error,
+                                     .description = group.description,
+                                     .job_rank = rank.job_rank,
+                                     .collectives = rank.collectives,
+                                     .transfers = rank.counts.transfers,
+                                     .bytes = rank.counts.bytes,
+                                     .failures = rank.counts.failures,
+                                     .lateness = rank.lateness};
+        self->visit(&report, self->arg);
     }
 }
 

@@ -52,11 +52,39 @@ static void recall(void *self, uint64_t sequence, mu_call *last, mu_call *asked)
     }
 }
 
+/* A rooted collective can end on some ranks before the others have called. */
+static bool needs_every_rank(const mu_signature *call) {
+    return mu_kinds[call->kind].collective && !mu_kind_is_rooted(call->kind) &&
+           call->kind != MU_SPLIT && !mu_kind_grows(call->kind);
+}
+
+/* It goes back through the records, so each is timed when the one before it is found. */
+static void time_collectives(void *self, uint64_t first, size_t count, mu_timing *timings) {
+    const mu_recorder *recorder = &((const mu_ledger *)self)->recorder;
+    const mu_record *later = NULL;
+    for (size_t i = 0; i < count; i++)
+        timings[i] = (mu_timing){.duration_ns = -1};
+    for (uint64_t id = recorder->written; !later || later->sequence >= first; id--) {
+        const mu_record *record = mu_recorder_find(recorder, id);
+        if (!record)
+            return;
+        if (!needs_every_rank(&record->signature) || record->state != MU_DONE)
+            continue;
+        if (later && later->sequence - first < count)
+            timings[later->sequence - first] =
+                (mu_timing){later->ended_ns - MU_MAX(later->posted_ns, record->ended_ns),
+                            MU_MAX(later->ended_ns - record->ended_ns, 0)};
+        later = record;
+    }
+}
+
 mu_calls mu_calls_of(mu_ledger *ledger) {
     return (mu_calls){.self = ledger,
                       .next = next_pending,
                       .recall = recall,
+                      .time = time_collectives,
                       .collectives_posted = ledger->collectives_posted,
+                      .counts = {ledger->transfers_posted, ledger->bytes_posted, ledger->failures},
                       .last_record = ledger->recorder.written,
                       .timeout_ns = ledger->timeout_ns,
                       .label = ledger->label,

@@ -22,9 +22,13 @@ struct mu_health {
     int failure_fd_users;
     mu_subscription subscriptions[MU_TOPIC_COUNT];
 
+    mu_tree_handler *abort_tree;
+    void *abort_tree_arg;
+
     mu_job worker; /* does all that has to wait for the ledger's lock */
     mu_job dumper;
-    bool has_recorded_failure; /* the worker's alone */
+    bool has_recorded_failure; /* these two are the worker's alone */
+    bool has_aborted_tree;
     _Atomic uint32_t dumped;
 };
 
@@ -52,6 +56,8 @@ static inline void mu_health_unlock(mu_health *health) {
  * the group has stopped. */
 bool mu_health_wait(mu_health *health, bool (*is_over)(const mu_control *, const void *arg),
                     const void *arg, int64_t deadline);
+
+muster_lateness mu_lateness_of(const mu_control *control, int rank);
 
 /* ---- bridge.c: between the state machines and the ledger ---- */
 

@@ -120,6 +120,7 @@ void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts) {
         op->sequence = ++ledger->transfers_posted;
     else if (mu_kinds[op->signature.kind].collective)
         op->sequence = ++ledger->collectives_posted;
+    ledger->bytes_posted += op->bytes;
     op->record = mu_recorder_add(&ledger->recorder, &op->signature, op->sequence, op->peer);
     mu_list_append(&ledger->pending, &op->in_ledger);
     count_pending(op, 1);
@@ -251,6 +252,7 @@ void mu_ledger_fail_locked(mu_ledger *ledger, const mu_verdict *verdict) {
             engines[i]->fail(engines[i]->self);
     }
     MU_LIST_EACH(node, &ledger->pending) {
+        ledger->failures++;
         end(MU_CONTAINER(node, mu_op, in_ledger), MU_FAILED);
     }
     mu_ledger_wake(ledger);

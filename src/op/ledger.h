@@ -59,6 +59,8 @@ struct mu_ledger {
     mu_list spare;
     uint64_t collectives_posted;
     uint64_t transfers_posted;
+    uint64_t bytes_posted;
+    uint64_t failures;
     mu_recorder recorder;
 
     mu_engine host;

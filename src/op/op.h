@@ -40,6 +40,7 @@ struct muster_work {
     bool accepts_fewer; /* MUSTER_ACCEPT_FEWER */
     const char *in;     /* NULL where this rank has none; a broadcast's root has in == out */
     char *out;
+    size_t bytes; /* of the larger of the two */
     /* If uneven: size + 1 element offsets for each side, in one allocation that the first owns. */
     size_t *in_starts;
     size_t *out_starts;

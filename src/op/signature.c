@@ -58,8 +58,8 @@ static bool kinds_differ(const mu_signature *a, const mu_signature *b) {
 static void add_data_difference(mu_text *text, const mu_signature *mine,
                                 const mu_signature *other) {
     const char *dtype = mu_dtypes[mine->dtype].name;
-    if (mine->kind == MU_GROW)
-        mu_text_add(text, "new_size %" PRIu64, mine->count);
+    if (mu_kind_grows(mine->kind))
+        mu_text_add(text, "%s %" PRIu64, mine->kind == MU_GROW ? "new_size" : "most", mine->count);
     else if (!(mine->flags & MU_UNEVEN))
         mu_text_add(text, "%" PRIu64 " x %s", mine->count, dtype);
     else if (mine->digest == other->digest)

@@ -21,6 +21,7 @@ typedef enum mu_kind {
     MU_ALL_TO_ALL,
     MU_SPLIT,
     MU_GROW,
+    MU_ADMIT,
     MU_SUBGROUP,
     MU_BATCH,
     MU_COALESCE,
@@ -68,6 +69,7 @@ static const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
     [MU_ALL_TO_ALL] = {"all_to_all", true, false, MU_EACH, MU_EACH},
     [MU_SPLIT] = {"split", true, false, MU_NONE, MU_NONE},
     [MU_GROW] = {"grow", true, false, MU_NONE, MU_NONE},
+    [MU_ADMIT] = {"admit", true, false, MU_NONE, MU_NONE},
     [MU_SUBGROUP] = {"subgroup", false, false, MU_NONE, MU_NONE},
     [MU_BATCH] = {"batch", false, false, MU_NONE, MU_NONE},
     [MU_COALESCE] = {"coalesce", false, false, MU_NONE, MU_NONE},
@@ -108,6 +110,10 @@ static inline bool mu_signatures_equal(const mu_signature *a, const mu_signature
 
 static inline bool mu_kind_is_rooted(mu_kind kind) {
     return mu_kinds[kind].in.root_only || mu_kinds[kind].out.root_only;
+}
+
+static inline bool mu_kind_grows(mu_kind kind) {
+    return kind == MU_GROW || kind == MU_ADMIT;
 }
 
 static inline bool mu_kind_is_transfer(mu_kind kind) {

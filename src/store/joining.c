@@ -20,6 +20,8 @@ typedef struct application {
     mu_rendezvous *rendezvous;
     mu_bytes card;
     int64_t ticket;
+    bool waits; /* for an application to come */
+    bool found_none;
     mu_buffer reply;
 } application;
 
@@ -125,6 +127,9 @@ static muster_status await_card(application *state) {
     for (;;) {
         int64_t applied = 0;
         MU_TRY(count(rendezvous, "applied", 0, &applied));
+        state->found_none = !state->waits && applied < state->ticket;
+        if (state->found_none)
+            return MUSTER_PENDING;
         muster_status status =
             mu_meeting_fetch(rendezvous, key_of(rendezvous, "card", state->ticket),
                              mu_patience_within(patience, APPLYING_TIME).deadline, &state->reply);
@@ -152,12 +157,13 @@ static muster_status take_next(application *state) {
 }
 
 muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_patience patience,
-                                             void *card, size_t card_size, int64_t *ticket) {
-    application state = {.rendezvous = rendezvous, .card = {card, card_size}};
+                                             bool waits, void *card, size_t card_size,
+                                             int64_t *ticket) {
+    application state = {.rendezvous = rendezvous, .card = {card, card_size}, .waits = waits};
     muster_status status = persist(&state, patience, take_next);
     mu_buffer_free(&state.reply);
     *ticket = state.ticket;
-    if (status != MUSTER_PENDING)
+    if (status != MUSTER_PENDING || state.found_none)
         return status;
     return mu_error(MUSTER_ERR_TIMEOUT, "timed out: no process asked to join at the store at %s",
                     rendezvous->site.endpoint.label);
@@ -173,4 +179,30 @@ muster_status mu_rendezvous_answer(mu_rendezvous *rendezvous, int64_t ticket, co
     rendezvous->client->patience = patience;
     return mu_meeting_set(rendezvous, key_of(rendezvous, "answer", ticket),
                           (mu_bytes){answer, answer_size});
+}
+
+muster_status mu_rendezvous_count_applications(mu_rendezvous *rendezvous, mu_patience patience,
+                                               int64_t *waiting) {
+    int64_t applied = 0;
+    int64_t served = 0;
+    MU_TRY(mu_meeting_connect(rendezvous, patience));
+    MU_TRY(count(rendezvous, "applied", 0, &applied));
+    if (applied > 0)
+        MU_TRY(count(rendezvous, "served", 0, &served));
+    *waiting = MU_MAX(applied - served, 0);
+    return MUSTER_OK;
+}
+
+muster_status mu_rendezvous_copy(const mu_rendezvous *rendezvous, mu_rendezvous **copy) {
+    mu_rendezvous *made = *copy = calloc(1, sizeof *made);
+    if (!made)
+        return mu_out_of_memory();
+    made->references = 1;
+    made->fork_generation = rendezvous->fork_generation;
+    memcpy(&made->site, &rendezvous->site, offsetof(mu_site, addresses));
+    made->site.file_hold = -1;
+    memcpy(made->prefix, rendezvous->prefix, sizeof made->prefix);
+    made->is_hosted_by_a_rank = rendezvous->is_hosted_by_a_rank;
+    made->stage = MU_LEFT;
+    return MUSTER_OK;
 }

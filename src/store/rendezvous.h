@@ -57,9 +57,16 @@ void mu_rendezvous_leave(mu_rendezvous *rendezvous);
  * host is gone, and answers each by its ticket. All end with mu_rendezvous_leave. */
 muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, size_t card_size,
                                   mu_patience patience, void **answer, size_t *answer_size);
+/* Without `waits`, MUSTER_PENDING if there is none. */
 muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_patience patience,
-                                             void *card, size_t card_size, int64_t *ticket);
+                                             bool waits, void *card, size_t card_size,
+                                             int64_t *ticket);
 muster_status mu_rendezvous_answer(mu_rendezvous *rendezvous, int64_t ticket, const void *answer,
                                    size_t answer_size, mu_patience patience);
+/* Those not yet taken, some of which may have been withdrawn. */
+muster_status mu_rendezvous_count_applications(mu_rendezvous *rendezvous, mu_patience patience,
+                                               int64_t *waiting);
+/* For another thread to count with, once the group has formed. */
+muster_status mu_rendezvous_copy(const mu_rendezvous *rendezvous, mu_rendezvous **copy);
 
 #endif

@@ -1,8 +1,11 @@
 /* Shrinking and growing. */
 #include "support/job.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* Checks the members by the ranks that their processes began with, as bits. */
 static void check_members(muster_group *group, int first_rank, int32_t expected) {
@@ -123,4 +126,71 @@ RANKS_TEST(growing_with_nobody_to_join_ends_at_the_deadline, 2) {
     CHECK_STATUS(muster_group_grow(group, 3, &grown), MUSTER_ERR_TIMEOUT);
     CHECK(!grown);
     muster_group_close(group);
+}
+
+static void await_joiners(muster_group *group, int count) {
+    while (muster_group_joiners(group) != count)
+        test_sleep_ms(5);
+}
+
+static muster_group *admit(muster_group *group, int most, int expected) {
+    muster_group *grown = NULL;
+    CHECK_OK(muster_group_admit(group, most, &grown));
+    CHECK_EQ(muster_group_size(grown), expected);
+    CHECK_OK(muster_group_close(group));
+    return grown;
+}
+
+/* The store dies with rank 0, so the joiners can apply only once the new rank 0 looks for them. */
+RANKS_TEST(members_hear_of_joiners_and_admit_as_many_as_they_like, 5) {
+    muster_group *group = NULL;
+    setenv("WORLD_SIZE", "3", 1);
+    if (rank < 3) {
+        group = shrink(open_and_lose(rank, 1, SIGKILL), 2);
+        muster_group *grown = group;
+        CHECK_OK(muster_group_admit(group, 8, &grown));
+        CHECK(!grown && muster_group_joiners(group) == 0);
+        job_sync();
+        await_joiners(group, 2);
+        group = admit(group, 3, 3);
+    } else {
+        job_sync();
+        job_sync();
+        setenv("RANK", "0", 1);
+        setenv("LOCAL_RANK", "0", 1);
+        CHECK_OK(muster_group_join(NULL, &group));
+    }
+    if (muster_group_size(group) == 3) {
+        await_joiners(group, 1);
+        group = admit(group, 8, 4);
+    }
+    check_members(group, rank, 0x1e);
+    CHECK_OK(muster_group_close(group));
+}
+
+/* Returns once the process has closed its sockets. */
+static void kill_and_await(pid_t pid) {
+    struct pollfd process = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
+    CHECK(process.fd >= 0 && kill(pid, SIGKILL) == 0 && poll(&process, 1, -1) == 1);
+    close(process.fd);
+}
+
+RANKS_TEST(a_joiner_that_has_died_is_not_admitted, 3) {
+    setenv("WORLD_SIZE", "2", 1);
+    muster_group *group = NULL, *grown = NULL;
+    if (rank == 2) {
+        setenv("RANK", "0", 1);
+        setenv("LOCAL_RANK", "0", 1);
+        job_mark_victim(2);
+        FAIL("joining gave %s", muster_status_name(muster_group_join(NULL, &group)));
+    }
+    group = job_open(NULL);
+    await_joiners(group, 1);
+    CHECK_OK(muster_barrier(group, NULL));
+    if (rank == 0)
+        kill_and_await(job_pid(2));
+    CHECK_OK(muster_group_admit(group, 3, &grown));
+    CHECK(!grown && muster_group_joiners(group) == 0);
+    check_members(group, rank, 3);
+    CHECK_OK(muster_group_close(group));
 }

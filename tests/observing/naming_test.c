@@ -90,7 +90,7 @@ static void hang_and_dump(int rank) {
             test_sleep_ms(20);
         CHECK_TEXT(program_output(), "group \"mesh \\\"dp\\\"\"", "rank 6 ", "rank 12 ");
         CHECK_TEXT(MUSTER(0, "status", "--json", "--pid", pid), "\"name\": \"2@9615\"",
-                   "\"description\": \"mesh \\\"dp\\\"\"", "\"job_rank\": 12}");
+                   "\"description\": \"mesh \\\"dp\\\"\"", "\"job_rank\": 12,");
     }
     if (rank != 1)
         CHECK_OK(muster_group_dump(group, "dumps"));

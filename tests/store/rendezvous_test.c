@@ -174,7 +174,8 @@ static void echo_application(mu_rendezvous *rendezvous) {
     card theirs;
     int64_t ticket = 0;
     mu_patience patience = patience_of(PATIENT_MS);
-    CHECK_OK(mu_rendezvous_take_application(rendezvous, patience, &theirs, sizeof theirs, &ticket));
+    CHECK_OK(mu_rendezvous_take_application(rendezvous, patience, true, &theirs, sizeof theirs,
+                                            &ticket));
     CHECK_EQ(theirs.label, 0);
     CHECK_OK(mu_rendezvous_answer(rendezvous, ticket, &theirs, sizeof theirs, patience));
 }
