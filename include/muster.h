@@ -191,7 +191,7 @@ int muster_group_parent_rank(const muster_group *group, int rank);
  * the whole job shrinks, or any group takes in joiners, the new group counts as the whole job. */
 muster_status muster_group_describe(muster_group *group, const char *description,
                                     const int *job_ranks);
-/* How host buffers reach `peer` once formed: "self", "shm", "ucx" or "none". */
+/* How host buffers reach `peer` once formed: "self", "shm", "ucx", or "tcp" without UCX. */
 const char *muster_group_transport(muster_group *group, int peer);
 /* What moves device memory once formed: "nccl", "ipc", or "none" in a CPU group or one of one. */
 const char *muster_group_device_transport(muster_group *group);
@@ -450,7 +450,8 @@ muster_status muster_metrics(int pid, void (*write)(const char *text, size_t len
                              void *arg);
 
 /* Tries to load "cuda", "nccl" or "ucx", and writes its version and what it offers to `text`,
- * cut to `capacity`. A library that loads stays loaded. */
+ * cut to `capacity`. A library that loads stays loaded. For "address" it writes one of this machine
+ * that the job's others can reach: MUSTER_INTERFACE's, or loopback if no others are known. */
 muster_status muster_probe(const char *component, char *text, size_t capacity);
 
 /* ---- Store ----

@@ -112,7 +112,11 @@ static bool open_store(run_cluster *cluster, int64_t deadline) {
     int brackets = length > 2 && *host == '[';
     char address[sizeof cluster->host + 32];
     snprintf(cluster->host, sizeof cluster->host, "%.*s", length - 2 * brackets, host + brackets);
-    snprintf(address, sizeof address, "tcp://%s", options->rendezvous);
+    /* The other machines call this one something else. */
+    bool opens_up =
+        options->nodes > 1 && options->node_rank == 0 && !strcasecmp(cluster->host, "localhost");
+    snprintf(address, sizeof address, "tcp://%s%s", opens_up ? "0.0.0.0" : "",
+             opens_up ? host + length : host);
     if (options->nodes > 1 && cli_parse_integer(host + length + 1, 0, 0, &(int64_t){0}))
         return run_say("--rendezvous needs a port above 0, for the other machines to know it");
     muster_status status = options->node_rank == 0 ? muster_store_serve(address, &cluster->store)

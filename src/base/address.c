@@ -51,11 +51,17 @@ void mu_address_set_port(mu_address *address, int port) {
     *(is_v6(address) ? &address->v6.sin6_port : &address->v4.sin_port) = htons((uint16_t)port);
 }
 
-void mu_text_add_address(mu_text *text, const mu_address *address) {
+void mu_text_add_host(mu_text *text, const mu_address *address) {
     char host[INET6_ADDRSTRLEN] = "";
     if (is_v6(address))
         inet_ntop(AF_INET6, &address->v6.sin6_addr, host, sizeof host);
     else
         inet_ntop(AF_INET, &address->v4.sin_addr, host, sizeof host);
-    mu_text_add(text, is_v6(address) ? "[%s]:%d" : "%s:%d", host, mu_address_port(address));
+    mu_text_add(text, "%s", host);
+}
+
+void mu_text_add_address(mu_text *text, const mu_address *address) {
+    mu_text_add(text, "%s", is_v6(address) ? "[" : "");
+    mu_text_add_host(text, address);
+    mu_text_add(text, "%s:%d", is_v6(address) ? "]" : "", mu_address_port(address));
 }

@@ -22,6 +22,8 @@ bool mu_address_is_wildcard(const mu_address *address);
 socklen_t mu_address_length(const mu_address *address);
 int mu_address_port(const mu_address *address);
 void mu_address_set_port(mu_address *address, int port);
+/* "127.0.0.1", "::1". */
+void mu_text_add_host(mu_text *text, const mu_address *address);
 /* "127.0.0.1:29500", "[::1]:29500". */
 void mu_text_add_address(mu_text *text, const mu_address *address);
 

@@ -81,5 +81,8 @@ muster_status muster_probe(const char *component, char *text, size_t capacity) {
         return mu_gpu_probe_nccl(&settings, &found);
     if (!strcasecmp(component, "ucx"))
         return mu_ucx_probe(&settings, &found);
-    return mu_error(MUSTER_ERR_INVALID, "the component must be \"cuda\", \"nccl\" or \"ucx\"");
+    if (!strcasecmp(component, "address"))
+        return mu_rendezvous_probe_address(&settings, &found);
+    return mu_error(MUSTER_ERR_INVALID,
+                    "the component must be \"address\", \"cuda\", \"nccl\" or \"ucx\"");
 }

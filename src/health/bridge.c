@@ -12,6 +12,8 @@
 /* The cause behind a symptom gets this long to surface. */
 #define TIME_FOR_CAUSE (200 * MU_MS)
 #define TIME_TO_DUMP (2 * MU_SECOND)
+/* Without UCX, data can keep coming for as long as it likes, and must not put off a failure. */
+enum { MOST_LETTERS = 1024 };
 
 /* ---- Reviewing the pending operations ---- */
 
@@ -212,8 +214,14 @@ static void work(void *arg) {
     mu_ledger *ledger = health->ledger;
     mu_subscription subscription;
     mu_verdict verdict;
-    for (mu_letter *letter; (letter = take_letter(health, &subscription)); free(letter))
+    int taken = 0;
+    for (mu_letter *letter; taken < MOST_LETTERS && (letter = take_letter(health, &subscription));
+         taken++) {
         subscription.handler(subscription.arg, letter->sender, letter->data, letter->length);
+        free(letter);
+    }
+    if (taken == MOST_LETTERS)
+        mu_job_schedule(&health->worker);
     mu_bridge_apply_verdict(health);
     abort_tree_if_told(health);
     mu_ledger_lock(ledger);

@@ -1,5 +1,5 @@
 /* A group's control plane, as the layers above see it: membership, liveness, deadlines and
- * diagnosis. It carries small messages for them, and never their data. src/control/ has the
+ * diagnosis. It carries their messages, and without UCX their data. src/control/ has the
  * protocols, and this layer runs them on real sockets, threads and time. */
 #ifndef MU_HEALTH_HEALTH_H
 #define MU_HEALTH_HEALTH_H

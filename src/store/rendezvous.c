@@ -171,6 +171,18 @@ muster_status mu_rendezvous_reach(mu_rendezvous *rendezvous, mu_patience patienc
                                : mu_meeting_blame_host(rendezvous, status);
 }
 
+muster_status mu_rendezvous_probe_address(const mu_settings *settings, mu_text *found) {
+    const char *master = getenv("MASTER_ADDR");
+    int family = master && strchr(master, ':') ? AF_INET6 : AF_INET;
+    mu_address address = mu_address_loopback();
+    mu_launcher launcher;
+    bool has_several = mu_launcher_read(&launcher) == MUSTER_OK && launcher.is_on_several_machines;
+    if (*settings->interface || has_several)
+        MU_TRY(mu_interface_address(settings->interface, family, &address));
+    mu_text_add_host(found, &address);
+    return MUSTER_OK;
+}
+
 /* A rank's latest entry stays, to show that the rank is taken. The one before it can go. */
 static void note_formed(mu_rendezvous *rendezvous) {
     mu_history *history = mu_history_lock(rendezvous->turn.series);

@@ -29,6 +29,10 @@ void mu_rendezvous_release(mu_rendezvous *rendezvous);
 muster_status mu_rendezvous_reach(mu_rendezvous *rendezvous, mu_patience patience,
                                   mu_address *local);
 
+/* The same without a store: MUSTER_INTERFACE's address; else, if the launcher shows several
+ * machines, that of the first interface that leads off this one; else loopback. Digits alone. */
+muster_status mu_rendezvous_probe_address(const mu_settings *settings, mu_text *found);
+
 typedef struct mu_exchange {
     const void *card;
     size_t card_size;

@@ -3,6 +3,9 @@ add_library(test_network STATIC EXCLUDE_FROM_ALL machines.c namespaces.c)
 target_link_libraries(test_network PUBLIC test_support)
 muster_add_tests(test_network test_gpu)
 
+add_dependencies(network_localhost_test muster_cli)
+target_compile_definitions(network_localhost_test PRIVATE TOOL="$<TARGET_FILE:muster_cli>")
+
 find_library(UCP_RUNTIME NAMES libucp.so.0)
 add_dependencies(network_pip_test muster)
 target_compile_definitions(network_pip_test PRIVATE SYSTEM_UCX="${UCP_RUNTIME}"

@@ -87,3 +87,36 @@ TEST(a_job_on_one_machine_listens_on_loopback_alone) {
     run("aa", "localhost");
     run("aa", "0.0.0.0");
 }
+
+static void check_probed_address(const char *expected) {
+    char address[64];
+    CHECK_OK(muster_probe("address", address, sizeof address));
+    CHECK(!strcmp(address, expected));
+}
+
+TEST(a_probe_gives_the_address_that_other_machines_can_reach) {
+    create_machines();
+    namespaces_enter('a');
+    setenv("RANK", "0", 1);
+    setenv("WORLD_SIZE", "2", 1);
+    check_probed_address("127.0.0.1");
+    setenv("LOCAL_WORLD_SIZE", "1", 1);
+    check_probed_address(NAMESPACES_FIRST_V4);
+    setenv("MUSTER_INTERFACE", "eth2", 1);
+    check_probed_address(NAMESPACES_FIRST_V6);
+}
+
+static void be_launcher(int node) {
+    char line[1024];
+    namespaces_enter("ab"[node]);
+    snprintf(line, sizeof line,
+             "'%s' run --nnodes 2 --node-rank %d --rendezvous %s:29500 -n 1 '%s' bench barrier "
+             "--batches 1 --iterations 1 >/dev/null",
+             TOOL, node, node == 0 ? "localhost" : NAMESPACES_FIRST_V4, TOOL);
+    CHECK_EQ(system(line), 0);
+}
+
+TEST(muster_run_takes_localhost_on_the_first_of_several_machines) {
+    create_machines();
+    job_run(2, be_launcher);
+}
