@@ -61,19 +61,14 @@ TEST(each_transport_is_listed_and_timed) {
                "ucx from rank 0 to ranks 2-3", "to rank 1 over shm", "to rank 3 over ucx");
 }
 
-TEST(machines_without_ucx_pass_with_a_warning) {
-    CHECK_TEXT(
-        run_command(0, "STAND_IN_DEVICES=0 " ON_TWO_MACHINES("export MUSTER_UCX_LIBRARY=/absent")),
-        "tcp from rank 0 to ranks 2-3", "8 links over tcp between machines",
-        "cure       install UCX", "no problem found, but");
-}
-
 TEST(the_machine_that_lacks_ucx_is_named) {
     require_ucx();
     const char *report =
         run_command(0, "STAND_IN_DEVICES=0 " ON_TWO_MACHINES(
                            "[ $RANK -lt 2 ] || export MUSTER_UCX_LIBRARY=/absent"));
-    CHECK_TEXT(report, "WARNING    on rank 2: without UCX");
+    CHECK_TEXT(report, "WARNING    on rank 2: without UCX", "cure       install UCX",
+               "tcp from rank 0 to ranks 2-3", "8 links over tcp between machines",
+               "no problem found, but");
     CHECK_EQ(count_pieces(report, ": without UCX"), 1);
 }
 
