@@ -1,7 +1,13 @@
-/* Faults that only the stand-ins can produce. */
+/* Faults that only the stand-ins can produce.
+ *
+ * Each place in muster that calls CUDA, NCCL or calloc has its first call fail, once for each of
+ * the functions that lead to it. TEST_EVERY_CALL=1 has its later calls fail as well. */
 #include "harness.h"
 
+#include "base/hash.h"
+
 #include <dirent.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,14 +20,17 @@ typedef struct scene {
     mu_stream *stream;
 } scene;
 
-enum { MOST_NAMES = 80, MOST_POLLS = 6 };
+enum { MOST_PLACES = 400, MOST_POLLS = 6, FRAMES_OF_A_PLACE = 3 };
 
-/* How often rank 0 makes each call, and which of them is to fail. */
+typedef struct place {
+    uint64_t hash;
+    int count;
+    char name[36];
+} place;
+
+/* How often rank 0 calls from each place, and whether a call has been made to fail. */
 typedef struct tally {
-    struct {
-        char name[40];
-        int count;
-    } calls[MOST_NAMES];
+    place places[MOST_PLACES];
     _Atomic bool failed;
 } tally;
 
@@ -32,22 +41,42 @@ const char *__tsan_default_options(void) {
     return "report_thread_leaks=0";
 }
 
-static char doomed_name[40];
+static uint64_t doomed_place;
 static int doomed_turn;
 /* The test's own calls to the driver are not the subject. */
 static _Thread_local bool sparing;
+
+/* The linker's bounds of this program's code, which has muster's but not the stand-ins'. */
+extern char __executable_start[], etext[];
+
+static MU_ALWAYS_INLINE uint64_t hash_place(const char *call) {
+    void *frames[16];
+    int depth = backtrace(frames, MU_LENGTH(frames));
+    uint64_t hash = mu_hash_bytes(0, call, strlen(call));
+    /* The first in this program is is_doomed. */
+    for (int at = 0, taken = 0; at < depth && taken < FRAMES_OF_A_PLACE; at++) {
+        if ((char *)frames[at] < __executable_start || (char *)frames[at] >= etext)
+            continue;
+        hash = mu_hash_word(hash, (uintptr_t)frames[at]);
+        taken++;
+    }
+    return hash;
+}
 
 static bool is_doomed(const char *call) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     if (sparing)
         return false;
+    uint64_t hash = hash_place(call);
     tally *seen = job_shared();
-    int at = 0;
+    place *here = seen->places;
     pthread_mutex_lock(&lock);
-    while (seen->calls[at].count > 0 && strcmp(seen->calls[at].name, call) != 0)
-        at++;
-    snprintf(seen->calls[at].name, sizeof seen->calls[at].name, "%s", call);
-    bool doomed = ++seen->calls[at].count == doomed_turn && strcmp(call, doomed_name) == 0;
+    while (here->count > 0 && here->hash != hash)
+        here++;
+    CHECK(here + 1 < seen->places + MOST_PLACES);
+    here->hash = hash;
+    snprintf(here->name, sizeof here->name, "%s", call);
+    bool doomed = ++here->count == doomed_turn && hash == doomed_place;
     if (doomed)
         seen->failed = true;
     pthread_mutex_unlock(&lock);
@@ -175,7 +204,9 @@ static bool is_part_of_polling(const char *call) {
                   call);
 }
 
-static void fail_each_call(const char *version, void (*run)(int, void (*)(int))) {
+static void fail_each_call(const char *version, void (*run)(int, void (*)(int)),
+                           const char *prefix) {
+    bool every_call = test_knob("TEST_EVERY_CALL", 0);
     int failures = 0;
     gpu_set_flavour(version, "auto");
     setenv("STAND_IN_DELAY_US", "0", 1);
@@ -183,32 +214,33 @@ static void fail_each_call(const char *version, void (*run)(int, void (*)(int)))
     setenv("MUSTER_GPU_STREAMS", "2", 1);
     run(2, play);
     tally healthy = *(tally *)job_shared();
-    for (int at = 0; healthy.calls[at].count > 0; at++) {
-        memcpy(doomed_name, healthy.calls[at].name, sizeof doomed_name);
-        int turns = healthy.calls[at].count;
-        if (is_part_of_polling(doomed_name))
-            turns = MU_MIN(turns, MOST_POLLS);
+    for (const place *at = healthy.places; at->count > 0; at++) {
+        int turns = is_part_of_polling(at->name) ? MU_MIN(at->count, MOST_POLLS) : at->count;
+        if (!every_call)
+            turns = strncmp(at->name, prefix, strlen(prefix)) == 0;
+        doomed_place = at->hash;
         for (doomed_turn = 1; doomed_turn <= turns; doomed_turn++) {
             if (test_knob("TEST_VERBOSE", 0))
-                fprintf(stderr, "failing call %d of %s\n", doomed_turn, doomed_name);
+                fprintf(stderr, "failing call %d of %s\n", doomed_turn, at->name);
             run(2, play);
             failures += ((tally *)job_shared())->failed;
         }
     }
     printf("%d calls were made to fail\n", failures);
-    CHECK(failures > 100);
+    CHECK(failures > 20);
 }
 
 TEST(each_call_fails_in_turn_with_blocking_communicators) {
-    fail_each_call("22809", gpu_run);
+    fail_each_call("22809", gpu_run, "");
 }
 
+/* Only the calls to NCCL differ from those above. */
 TEST(each_call_fails_in_turn_with_non_blocking_communicators) {
-    fail_each_call("22501", gpu_run);
+    fail_each_call("22501", gpu_run, "nccl");
 }
 
 TEST(each_call_fails_in_turn_on_a_shared_gpu) {
-    fail_each_call("22809", gpu_run_sharing);
+    fail_each_call("22809", gpu_run_sharing, "");
 }
 
 GPU_TEST_ONCE(abort_and_close_return_though_nccls_abort_sticks, 2) {
