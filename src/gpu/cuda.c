@@ -52,6 +52,7 @@ muster_status mu_cuda_choose(mu_cuda *cuda, int ordinal, int local_rank) {
     cuda->ordinal = ordinal >= 0 ? ordinal : MU_MAX(local_rank, 0) % cuda->device_count;
     MU_TRY(MU_CUDA(cuda, cuDeviceGet, &cuda->device, cuda->ordinal));
     MU_TRY(MU_CUDA(cuda, cuDeviceGetUuid_v2, cuda->uuid, cuda->device));
+    MU_TRY(MU_CUDA(cuda, cuDeviceGetAttribute, &cuda->sm_count, MU_CUDA_SM_COUNT, cuda->device));
     return MU_CUDA(cuda, cuDeviceGetAttribute, &cuda->compute_major,
                    MU_CUDA_COMPUTE_CAPABILITY_MAJOR, cuda->device);
 }

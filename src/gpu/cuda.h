@@ -41,6 +41,7 @@ enum {
     MU_CUDA_IPC_LAZY_PEER_ACCESS = 1,
     MU_CUDA_WAIT_AT_LEAST = 0,
     MU_CUDA_LIMIT_STACK_SIZE = 0,
+    MU_CUDA_SM_COUNT = 16,
     MU_CUDA_COMPUTE_CAPABILITY_MAJOR = 75,
     MU_CUDA_CAPTURE_NONE = 0,
     MU_CUDA_CAPTURE_ACTIVE = 1,
@@ -121,6 +122,7 @@ typedef struct mu_cuda {
     int ordinal;
     int device;
     int compute_major;
+    int sm_count;
     uint8_t uuid[MU_UUID_SIZE];
     mu_context *context; /* the device's primary one */
 } mu_cuda;

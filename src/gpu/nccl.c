@@ -58,6 +58,8 @@ static mu_quirks quirks_of(int version) {
                        .fp8 = SINCE(24, 0),
                        .revoke = SINCE(28, 7),
                        .shares = SINCE(30, 3),
+                       .implicit_order = SINCE(26, 0),
+                       .optional_multicast = SINCE(32, 3),
                        .unscaled_pat = SINCE(31, 0)};
 #undef SINCE
 }
@@ -101,7 +103,7 @@ void mu_nccl_describe(const mu_nccl *nccl, mu_text *text) {
 }
 
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
-    mu_nccl_config config = {.size = sizeof config,
+    mu_nccl_config config = {.size = offsetof(mu_nccl_config, comm_name),
                              .magic = MU_NCCL_CONFIG_MAGIC,
                              .version = MU_NCCL_VERSION(2, 18, 0),
                              .blocking = blocking,
@@ -116,6 +118,17 @@ mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas) {
         config.max_ctas = max_ctas > 0 ? max_ctas : MU_MAX(min_ctas, DEFAULT_MAX_CTAS);
     }
     return config;
+}
+
+void mu_nccl_forgo_multicast(const mu_nccl *nccl, mu_nccl_config *config) {
+    if (!nccl->quirks.optional_multicast)
+        return;
+    config->size = sizeof *config;
+    config->version = MU_NCCL_VERSION(2, 32, 3);
+    for (size_t i = 0; i < MU_LENGTH(config->unused); i++)
+        config->unused[i] = INT_MIN;
+    config->nvls_host_mode = MU_NCCL_NO_MULTICAST;
+    config->padding = INT_MIN;
 }
 
 const mu_nccl_call_config mu_nccl_without_pat = {.size = sizeof mu_nccl_without_pat,

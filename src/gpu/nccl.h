@@ -11,7 +11,7 @@ typedef struct mu_nccl_id {
     char bytes[128];
 } mu_nccl_id;
 
-/* ncclConfig_t as far as 2.18 has it. Later versions fill in the rest with defaults. */
+/* ncclConfig_t. NCCL reads as much as `size` says, and fills in the rest with defaults. */
 typedef struct mu_nccl_config {
     size_t size;
     unsigned magic;
@@ -23,6 +23,11 @@ typedef struct mu_nccl_config {
     const char *net_name;
     int split_share;
     int traffic_class; /* padding in 2.18, so it is copied: it must say "unset" */
+    /* The rest is that of 2.32.3, and is passed only to set `nvls_host_mode`. */
+    const char *comm_name;
+    int unused[14];
+    int nvls_host_mode;
+    int padding;
 } mu_nccl_config;
 
 /* ncclCollConfig_t of 2.31. */
@@ -44,6 +49,7 @@ typedef struct mu_nccl_call_config {
 #define MU_NCCL_VERSION(major, minor, patch) ((major)*10000 + (minor)*100 + (patch))
 #define MU_NCCL_CONFIG_MAGIC 0xcafebeefu
 #define MU_NCCL_NO_COLOR (-1)
+#define MU_NCCL_NO_MULTICAST INT32_MAX
 
 enum {
     MU_NCCL_SUCCESS = 0,
@@ -120,8 +126,10 @@ typedef struct mu_quirks {
     bool scalable_init;
     bool fp8;
     bool revoke;
-    bool shares;       /* NCCL_MULTI_RANK_GPU_ENABLE lets ranks be on one GPU */
-    bool unscaled_pat; /* see mu_averaging */
+    bool shares;             /* NCCL_MULTI_RANK_GPU_ENABLE lets ranks be on one GPU */
+    bool implicit_order;     /* NCCL_LAUNCH_ORDER_IMPLICIT exists */
+    bool optional_multicast; /* a communicator can do without */
+    bool unscaled_pat;       /* see mu_averaging */
 } mu_quirks;
 
 typedef struct mu_nccl {
@@ -134,7 +142,7 @@ typedef struct mu_nccl {
     const char *(*ncclGetLastError)(mu_nccl_comm *comm);
     int version;
     mu_quirks quirks;
-    bool blocking; /* operations run on a blocking child of each communicator */
+    bool blocking; /* operations run on blocking children of the communicators */
 } mu_nccl;
 
 /* Makes the call, and turns a failure into this thread's last error. "In progress" is none. */
@@ -170,14 +178,10 @@ mu_averaging mu_nccl_choose_averaging(const mu_nccl *nccl);
 
 /* A bound of 0 is NCCL's choice. */
 mu_nccl_config mu_nccl_make_config(bool blocking, int min_ctas, int max_ctas);
+/* Where the version allows it. A switch has few multicast slots, and transfers need none. */
+void mu_nccl_forgo_multicast(const mu_nccl *nccl, mu_nccl_config *config);
 /* "NCCL 2.28.9". */
 void mu_text_add_nccl_version(mu_text *text, int version);
 void mu_nccl_describe(const mu_nccl *nccl, mu_text *text);
-
-/* A job that a failure leaves pending would outlive the state of a thread that muster does not own,
- * so only a lane's own thread may start one. */
-static inline bool mu_nccl_needs_own_thread(const mu_nccl *nccl) {
-    return !nccl->blocking && nccl->quirks.thread_per_call && nccl->quirks.thread_local_jobs;
-}
 
 #endif

@@ -102,6 +102,8 @@ static muster_status prepare(mu_gpu *gpu, mu_op *op) {
         return mu_error(MUSTER_ERR_INVALID,
                         "a transfer of device memory to oneself needs its other half first: post "
                         "one of them with a work handle, or both in a batch");
+    if (first_unit(gpu, op) != op)
+        MU_TRY(mu_lanes_make_for_batch(gpu, op));
     EACH_UNIT(unit, gpu, op) {
         unit->stream = op->stream;
         MU_TRY(prepare_unit(gpu, unit, &capture));

@@ -51,8 +51,9 @@ typedef struct mu_transport {
     /* With the lock: whether the caller's thread may launch the task, and would wait for no peer.
      */
     bool (*launches_at_once)(const mu_task *task);
-    /* Optional. With the lock: false while a transfer has to wait for its other half. */
-    bool (*is_matched)(const mu_task *task);
+    /* Optional. With the lock: false while the lane's thread has to leave the task queued, such as
+     * a transfer without its other half. Whatever changes that wakes the lane. */
+    bool (*may_launch)(const mu_task *task);
     /* Optional. With the lock, which it drops meanwhile, on an idle lane's thread: waits for a
      * match or the deadline. False if there is none to wait for. */
     bool (*await_match)(mu_lane *lane, int64_t deadline);

@@ -30,7 +30,7 @@ static bool is_ready_for_thread(const mu_task *task) {
     if (!task || !task->use.handed_over)
         return false;
     const mu_transport *transport = mu_lane_transport(task->lane);
-    return !transport->is_matched || transport->is_matched(task);
+    return !transport->may_launch || transport->may_launch(task);
 }
 
 static mu_task *next_task(mu_lane *lane, mu_task **partner) {
@@ -188,30 +188,43 @@ static mu_lane *allocate_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
 }
 
 /* With the lock. A lane that gets no thread stays, for the next free one to tear it down. */
-static muster_status start_lane(mu_gpu *gpu, mu_lane_kind kind, int peer) {
+static muster_status start_lane(mu_gpu *gpu, mu_lane_kind kind, int peer, bool *lacks_thread) {
+    if (*mu_lane_slot(gpu, kind, peer))
+        return MUSTER_OK;
     if (gpu->stopping)
         return mu_gpu_refuse_stopped(gpu);
     MU_TRY(mu_pool_prepare(MU_THREAD_LANE));
     mu_lane *lane = allocate_lane(gpu, kind, peer);
     if (!lane)
         return mu_out_of_memory();
+    mu_ledger_retain(gpu->ledger);
     lane->job = mu_ledger_job(gpu->ledger, MU_THREAD_LANE, run_lane, lane);
     mu_list_append(&gpu->lanes, &lane->link);
     *mu_lane_slot(gpu, kind, peer) = lane;
     lane->is_served = true;
-    if (!mu_job_schedule(&lane->job))
-        return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot start thread muster-lane");
-    return MUSTER_OK;
+    *lacks_thread = !mu_job_schedule(&lane->job);
+    return *lacks_thread ? mu_error_errno(MUSTER_ERR_SYSTEM, "cannot start thread muster-lane")
+                         : MUSTER_OK;
 }
 
 muster_status mu_lane_make(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane) {
-    mu_ledger_retain(gpu->ledger);
+    bool lacks_thread = false;
     mu_ledger_lock(gpu->ledger);
-    bool absent = !*mu_lane_slot(gpu, kind, peer);
-    muster_status status = absent ? start_lane(gpu, kind, peer) : MUSTER_OK;
+    muster_status status = start_lane(gpu, kind, peer, &lacks_thread);
     *lane = *mu_lane_slot(gpu, kind, peer);
     mu_ledger_unlock(gpu->ledger);
-    if (!absent || !*lane)
-        mu_ledger_release(gpu->ledger);
-    return status != MUSTER_OK && *lane ? mu_ledger_fail_here(gpu->ledger, status) : status;
+    return lacks_thread ? mu_ledger_fail_here(gpu->ledger, status) : status;
+}
+
+muster_status mu_lanes_make_for_batch(mu_gpu *gpu, mu_op *batch) {
+    bool lacks_thread = false;
+    muster_status status = MUSTER_OK;
+    mu_ledger_lock(gpu->ledger);
+    MU_EACH_ENTRY(transfer, batch) {
+        if (status == MUSTER_OK)
+            status = start_lane(gpu, mu_layout_lane_for(gpu->layout, transfer), transfer->peer,
+                                &lacks_thread);
+    }
+    mu_ledger_unlock(gpu->ledger);
+    return lacks_thread ? mu_ledger_fail_here(gpu->ledger, status) : status;
 }

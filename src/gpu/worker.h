@@ -13,6 +13,8 @@ static inline _Atomic(mu_lane *) *mu_lane_slot(mu_gpu *gpu, mu_lane_kind kind, i
 }
 
 muster_status mu_lane_make(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane);
+/* Without the lock: makes all that it lacks in one step, so that each knows how many there are. */
+muster_status mu_lanes_make_for_batch(mu_gpu *gpu, mu_op *batch);
 
 /* Without the lock; makes it if need be. */
 static inline muster_status mu_lane_get(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane) {

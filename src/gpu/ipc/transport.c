@@ -214,7 +214,7 @@ void mu_ipc_destroy(mu_ipc *ipc) {
 const mu_transport mu_ipc_transport = {.name = "ipc",
                                        .await_peers = mu_ipc_await_peers,
                                        .launches_at_once = mu_ipc_has_awaited_peers,
-                                       .is_matched = mu_ipc_is_matched,
+                                       .may_launch = mu_ipc_is_matched,
                                        .await_match = mu_ipc_await_match,
                                        .launch = mu_ipc_launch,
                                        .before_record = mu_ipc_mark,

@@ -52,10 +52,17 @@ static muster_status await_job(mu_comm *comm, mu_nccl_comm *handle, const char *
     return join_job(comm->nccl, handle);
 }
 
+static mu_nccl_config make_config(const mu_comm *comm, bool blocking) {
+    mu_nccl_config config = mu_nccl_make_config(blocking, comm->min_ctas, comm->max_ctas);
+    if (comm->forgoes_multicast)
+        mu_nccl_forgo_multicast(comm->nccl, &config);
+    return config;
+}
+
 /* The call returns success while it is pending, and it is the parent that tells when it is over. */
 static muster_status split(mu_comm *comm, int color, int key, bool blocking, int64_t deadline,
                            mu_nccl_comm **child) {
-    mu_nccl_config config = mu_nccl_make_config(blocking, comm->min_ctas, comm->max_ctas);
+    mu_nccl_config config = make_config(comm, blocking);
     MU_TRY(MU_NCCL(comm->nccl, ncclCommSplit, comm->root, color, key, &comm->offspring, &config));
     MU_TRY(await_job(comm, comm->root, "ncclCommSplit", deadline));
     *child = comm->offspring;
@@ -73,7 +80,7 @@ muster_status mu_comm_adopt(mu_comm *comm, mu_nccl_comm *root) {
     comm->root = root;
     MU_TRY(await_job(comm, root, "making an NCCL communicator", MU_NEVER));
     /* Equal keys keep the order of ranks. */
-    if (comm->nccl->blocking)
+    if (comm->blocking)
         MU_TRY(split(comm, 0, 0, true, MU_NEVER, &working));
     comm->working = working;
     return MUSTER_OK;
@@ -81,7 +88,7 @@ muster_status mu_comm_adopt(mu_comm *comm, mu_nccl_comm *root) {
 
 muster_status mu_comm_init(mu_comm *comm, int size, int rank, mu_nccl_id *ids, int id_count) {
     const mu_nccl *nccl = comm->nccl;
-    mu_nccl_config config = mu_nccl_make_config(false, comm->min_ctas, comm->max_ctas);
+    mu_nccl_config config = make_config(comm, false);
     if (id_count > 1)
         MU_TRY(MU_NCCL(nccl, ncclCommInitRankScalable, &comm->root, size, rank, id_count, ids,
                        &config));
@@ -119,7 +126,7 @@ muster_status mu_comm_check(mu_comm *comm) {
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
     const mu_nccl *nccl = comm->nccl;
     mu_nccl_comm *working = comm->working;
-    bool revokes = nccl->blocking && nccl->quirks.revoke;
+    bool revokes = comm->blocking && nccl->quirks.revoke;
     if (!working || !nccl->quirks.grouped_abort || nccl->ncclGroupStart() != MU_NCCL_SUCCESS)
         return;
     /* In a group, either call only raises flags. Even a revoke would go on to stop NCCL's threads

@@ -12,6 +12,8 @@ typedef struct mu_comm {
     const _Atomic bool *give_up; /* ends every wait but that of mu_comm_finish */
     int min_ctas;
     int max_ctas;
+    bool blocking; /* operations run on a blocking child of `root` */
+    bool forgoes_multicast;
     /* Never blocking, so that making it, and splitting from it, can be given up. */
     mu_nccl_comm *root;
     /* Operations run on this: `root`, or its blocking child. NULL until it is whole. */
@@ -42,5 +44,12 @@ void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg);
 muster_status mu_comm_finish(mu_comm *comm, int64_t deadline);
 /* Stops the kernels, then frees. May block for good. */
 void mu_comm_abort(mu_comm *comm);
+
+/* A job that a failure leaves pending would outlive the state of a thread that muster does not own,
+ * so only a lane's own thread may start one. */
+static inline bool mu_comm_needs_own_thread(const mu_comm *comm) {
+    const mu_quirks *quirks = &comm->nccl->quirks;
+    return !comm->blocking && quirks->thread_per_call && quirks->thread_local_jobs;
+}
 
 #endif

@@ -2,6 +2,7 @@
 #include "gpu/nccl/state.h"
 
 #include "base/hash.h"
+#include "base/log.h"
 #include "gpu/check.h"
 
 #include <stdlib.h>
@@ -147,12 +148,15 @@ muster_status mu_nccl_form(mu_gpu *gpu) {
     return all_inherited ? MUSTER_OK : share_ids(gpu);
 }
 
-/* The variable overrides what muster asks for. NCCL puts its files of settings in the environment
- * as it starts, so this is asked afterwards. */
-muster_status mu_nccl_learn_of_shared_aborts(mu_gpu *gpu) {
+static bool is_on(const char *variable) {
+    const char *setting = getenv(variable);
+    return setting && *setting && strcmp(setting, "0") != 0;
+}
+
+/* The variable overrides what muster asks for. */
+static muster_status learn_of_shared_aborts(mu_gpu *gpu) {
     int size = gpu->ledger->size;
-    const char *setting = getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
-    char own = setting && *setting && strcmp(setting, "0") != 0;
+    char own = is_on("NCCL_COMM_SPLIT_SHARE_RESOURCES");
     char *all = malloc(size);
     if (!all)
         return mu_out_of_memory();
@@ -161,4 +165,20 @@ muster_status mu_nccl_learn_of_shared_aborts(mu_gpu *gpu) {
     gpu->nccl->children_share_aborts = status == MUSTER_OK && memchr(all, 1, size);
     free(all);
     return status;
+}
+
+static void warn_of_implicit_order(const mu_gpu *gpu) {
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    if (mu_nccl_of(gpu)->quirks.implicit_order && is_on("NCCL_LAUNCH_ORDER_IMPLICIT") &&
+        !atomic_flag_test_and_set(&has_warned))
+        mu_log(MUSTER_LOG_WARN,
+               "rank %d has NCCL_LAUNCH_ORDER_IMPLICIT set, with which NCCL fails when two threads "
+               "launch at once, as muster's lanes may; unset it",
+               mu_ledger_own_job_rank(gpu->ledger));
+}
+
+/* NCCL puts its files of settings in the environment as it starts, so this comes afterwards. */
+muster_status mu_nccl_heed_settings(mu_gpu *gpu) {
+    warn_of_implicit_order(gpu);
+    return learn_of_shared_aborts(gpu);
 }

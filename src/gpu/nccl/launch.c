@@ -90,7 +90,7 @@ bool mu_nccl_launches_at_once(const mu_task *task) {
         if (*slot_of_route(task) != task->use.nccl.route)
             return false;
     }
-    return !mu_lane_has_peers(lane) || !mu_nccl_needs_own_thread(mu_nccl_of(lane->gpu));
+    return !mu_lane_has_peers(lane) || !mu_comm_needs_own_thread(&lane->connection->comm);
 }
 
 /* ---- One operation ---- */

@@ -9,34 +9,69 @@
 #include "gpu/nccl/state.h"
 #include "gpu/worker.h"
 
-/* An id goes from the sender to the receiver; one byte, the other way, asks for it. Either makes
- * the lane at once, so connecting never waits for the peer's program. */
+/* The peer's offer makes the lane at once, so connecting never waits for the peer's program. */
 static void on_message(void *arg, int peer, const void *data, size_t length) {
     mu_gpu *gpu = arg;
-    bool is_id = length == sizeof(mu_nccl_id);
     mu_lane *lane = NULL;
-    muster_status status = mu_lane_get(gpu, is_id ? MU_LANE_RECV : MU_LANE_SEND, peer, &lane);
-    if (status != MUSTER_OK && !gpu->stopping)
-        mu_ledger_fail_here(gpu->ledger, status);
-    if (status != MUSTER_OK || !is_id)
+    mu_pair_offer offer;
+    if (length != sizeof offer)
         return;
+    memcpy(&offer, data, length);
+    muster_status status = mu_lane_get(gpu, offer.sends ? MU_LANE_RECV : MU_LANE_SEND, peer, &lane);
+    if (status != MUSTER_OK) {
+        if (!gpu->stopping)
+            mu_ledger_fail_here(gpu->ledger, status);
+        return;
+    }
     mu_ledger_lock(gpu->ledger);
-    if (!lane->connection->has_id)
-        memcpy(&lane->connection->id, data, length);
-    lane->connection->has_id = true;
+    lane->connection->peer_offer = offer;
     mu_lane_wake(lane);
     mu_ledger_unlock(gpu->ledger);
 }
 
-static muster_status await_pair_id(mu_lane *lane) {
+/* Completes `own`, and then makes it what both ends have agreed on. */
+static muster_status swap_offers(mu_lane *lane, mu_pair_offer *own) {
     mu_gpu *gpu = lane->gpu;
+    const mu_pair_offer *theirs = &lane->connection->peer_offer;
     mu_ledger_lock(gpu->ledger);
-    if (!lane->connection->has_id)
-        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, "?", 1);
-    while (!lane->connection->has_id && !gpu->stopping)
+    own->channels = mu_channels_propose(lane);
+    if (theirs->channels > 0)
+        own->channels = MU_MIN(own->channels, theirs->channels);
+    mu_channels_take(lane, own->channels);
+    mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, own, sizeof *own);
+    while (theirs->channels == 0 && !gpu->stopping)
         mu_lane_sleep(lane, MU_NEVER);
+    bool is_agreed = !gpu->stopping;
+    if (is_agreed) {
+        own->channels = MU_MIN(own->channels, theirs->channels);
+        own->insists_on_blocking |= theirs->insists_on_blocking;
+        own->id = own->sends ? own->id : theirs->id;
+        mu_channels_take(lane, own->channels);
+    }
     mu_ledger_unlock(gpu->ledger);
-    return gpu->stopping ? MUSTER_ERR_ABORTED : MUSTER_OK;
+    return is_agreed ? MUSTER_OK : MUSTER_ERR_ABORTED;
+}
+
+/* A blocking child makes calls quicker, but doubles what a lane takes of memory, multicast slots
+ * and time to make. Among many lanes that is too dear. */
+static void configure(mu_comm *comm, const mu_pair_offer *agreed) {
+    int most = comm->max_ctas > 0 ? MU_MIN(comm->max_ctas, agreed->channels) : agreed->channels;
+    if (agreed->channels < MU_ALL_CHANNELS)
+        comm->max_ctas = MU_MAX(most, comm->min_ctas);
+    comm->blocking &= agreed->channels > MU_FEW_CHANNELS || agreed->insists_on_blocking;
+    comm->forgoes_multicast = true;
+}
+
+/* NCCL's own words for these causes do not say that muster can do without them. */
+static muster_status explain(const mu_lane *lane, muster_status status) {
+    if (status == MUSTER_OK || lane->gpu->stopping)
+        return status;
+    return mu_error(
+        status,
+        "the lane %s rank %d cannot be made: %s; if NCCL lacks /dev/shm, multicast slots or a "
+        "direct route, MUSTER_GPU_LANES=group needs no communicator for a pair",
+        lane->kind == MU_LANE_SEND ? "to" : "from",
+        mu_ledger_job_rank(lane->gpu->ledger, lane->peer), muster_last_error());
 }
 
 static muster_status issue_empty_transfer(const void *arg, mu_nccl_comm *comm) {
@@ -50,7 +85,7 @@ static muster_status issue_empty_transfer(const void *arg, mu_nccl_comm *comm) {
 /* A transfer that was queued behind the handshake could hold up another lane's; see order.h. */
 static muster_status shake_hands(mu_lane *lane) {
     const mu_cuda *cuda = &lane->gpu->cuda;
-    MU_TRY(mu_comm_submit(&lane->connection->comm, issue_empty_transfer, lane));
+    MU_TRY(explain(lane, mu_comm_submit(&lane->connection->comm, issue_empty_transfer, lane)));
     int result = cuda->cuStreamQuery(lane->stream);
     while (result == MU_CUDA_NOT_READY && !lane->gpu->stopping) {
         mu_sleep_until(mu_now() + MU_MS);
@@ -61,17 +96,18 @@ static muster_status shake_hands(mu_lane *lane) {
 }
 
 static muster_status connect_pair(mu_lane *lane) {
-    mu_gpu *gpu = lane->gpu;
-    int role = lane->kind == MU_LANE_SEND ? MU_SENDER : MU_RECEIVER;
-    lane->connection->other_end = role == MU_SENDER ? MU_RECEIVER : MU_SENDER;
-    if (role == MU_SENDER) {
-        MU_TRY(MU_NCCL(mu_nccl_of(gpu), ncclGetUniqueId, &lane->connection->id));
-        mu_health_send(gpu->health, lane->peer, MU_TOPIC_GPU, &lane->connection->id,
-                       sizeof lane->connection->id);
-    } else {
-        MU_TRY(await_pair_id(lane));
-    }
-    return mu_comm_init(&lane->connection->comm, 2, role, &lane->connection->id, 1);
+    const mu_gpu *gpu = lane->gpu;
+    mu_comm *comm = &lane->connection->comm;
+    mu_pair_offer offer = {.sends = lane->kind == MU_LANE_SEND,
+                           .insists_on_blocking =
+                               gpu->ledger->settings.nccl_mode == MU_NCCL_BLOCKING};
+    lane->connection->other_end = offer.sends ? MU_RECEIVER : MU_SENDER;
+    if (offer.sends)
+        MU_TRY(MU_NCCL(comm->nccl, ncclGetUniqueId, &offer.id));
+    MU_TRY(swap_offers(lane, &offer));
+    configure(comm, &offer);
+    return explain(lane,
+                   mu_comm_init(comm, 2, offer.sends ? MU_SENDER : MU_RECEIVER, &offer.id, 1));
 }
 
 static muster_status connect_all(mu_lane *lane) {

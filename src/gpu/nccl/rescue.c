@@ -21,13 +21,18 @@ static void interrupt(mu_lane *lane) {
     mu_cuda_leave(cuda, pushed);
 }
 
+static int64_t grace_for(const mu_lane *lane) {
+    const mu_comm *comm = &lane->connection->comm;
+    bool may_block = comm->working ? comm->blocking : comm->nccl->blocking;
+    return may_block ? BLOCKING_GRACE_NS : POLLING_GRACE_NS;
+}
+
 static void *rescue(void *arg) {
     mu_lane *lane = arg;
     mu_gpu *gpu = lane->gpu;
     mu_gpu_await_release(gpu);
-    int64_t grace = mu_nccl_of(gpu)->blocking ? BLOCKING_GRACE_NS : POLLING_GRACE_NS;
     /* A lane that is being set up may yet get a communicator, and stick in its handshake. */
-    while (!mu_lane_await_idle(lane, mu_now() + grace)) {
+    while (!mu_lane_await_idle(lane, mu_now() + grace_for(lane))) {
         if (lane->connection->comm.working) {
             interrupt(lane);
             break;

@@ -66,6 +66,20 @@ static void deliver(mu_task *task, mu_nccl_comm *comm) {
     parent->splits_pending--;
 }
 
+/* NCCL warns that splitting a communicator may deadlock while it has operations outstanding. Every
+ * rank has called the collectives among them, so they will end. A transfer may be waiting for a
+ * call that comes after the split. A blocking child's operations do not count. */
+bool mu_split_may_launch(const mu_task *task) {
+    const mu_lane *lane = task->lane;
+    if (task->op || lane->connection->comm.blocking)
+        return true;
+    MU_LIST_EACH(node, &lane->in_flight) {
+        if (!mu_task_is_transfer(mu_task_at(node)))
+            return false;
+    }
+    return true;
+}
+
 muster_status mu_split_run(mu_task *task) {
     mu_lane *lane = task->lane;
     mu_nccl_comm *comm = NULL;

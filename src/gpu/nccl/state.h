@@ -7,6 +7,17 @@
 
 #define MU_ROUTE_COUNT 1024
 
+/* For a pair's lane. With the first, NCCL chooses for itself. */
+enum { MU_ALL_CHANNELS = 32, MU_FEW_CHANNELS = 4 };
+
+/* What each end of a pair's lane tells the other. */
+typedef struct mu_pair_offer {
+    int32_t channels; /* the most that it wants; never 0 */
+    uint16_t sends;
+    uint16_t insists_on_blocking;
+    mu_nccl_id id; /* the sender's */
+} mu_pair_offer;
+
 typedef struct mu_nccl_group {
     mu_lock loading; /* held for long, and so never with the ledger's */
     _Atomic bool is_loaded;
@@ -25,8 +36,8 @@ typedef struct mu_lane_connection {
     mu_comm comm;
     int other_end; /* the peer's rank in a pair's communicator; else MU_NO_PAIR */
     mu_averaging averaging;
-    bool has_id; /* a pair's, which its sender makes */
-    mu_nccl_id id;
+    mu_pair_offer peer_offer; /* these two are under the lock */
+    int taken_sms;
     mu_thread rescuer;
     /* NCCL connects on first use, so these are the kinds of launch that have run. They belong to
      * whoever is inside the lane. A lane that is connected from the start has none. */
@@ -52,13 +63,23 @@ void mu_nccl_find_route(mu_task *task);
 bool mu_nccl_launches_at_once(const mu_task *task);
 muster_status mu_nccl_launch(mu_task *task, mu_stream *stream);
 
+/* ---- channels.c ---- */
+
+/* With the lock: a power of two, by how many lanes there are. */
+int mu_channels_propose(const mu_lane *lane);
+/* With the lock: counts them against the GPU's SMs, in place of any that the lane took before. */
+void mu_channels_take(mu_lane *lane, int channels);
+/* Once the lane's communicator is gone. */
+void mu_channels_give_back(mu_lane *lane);
+
 /* ---- stack.c ---- */
 
 /* On the lane's thread, without the lock, before its communicator's first operation. */
 muster_status mu_lane_grow_stacks(mu_lane *lane);
 
-/* ---- split.c: the first three as in mu_transport ---- */
+/* ---- split.c: the first four as in mu_transport ---- */
 
+bool mu_split_may_launch(const mu_task *task);
 muster_status mu_split_queue(mu_gpu *parent, mu_gpu *child, int color, int key);
 muster_status mu_split_run(mu_task *task);
 void mu_split_cancel(mu_task *task);
@@ -68,7 +89,7 @@ mu_nccl_comm *mu_split_take(mu_gpu *child);
 /* ---- form.c ---- */
 
 /* mu_transport's finish_forming. */
-muster_status mu_nccl_learn_of_shared_aborts(mu_gpu *gpu);
+muster_status mu_nccl_heed_settings(mu_gpu *gpu);
 
 /* ---- rescue.c ---- */
 

@@ -33,6 +33,7 @@ static muster_status connect_lane(mu_lane *lane) {
     int rank = gpu->ledger->rank;
     int size = gpu->ledger->size;
     char name[32] = "0";
+    mu_nccl_id id;
     if (lane->kind != MU_LANE_COLLECTIVE) {
         snprintf(name, sizeof name, "%d:%d", MU_MIN(rank, lane->peer), MU_MAX(rank, lane->peer));
         rank = rank > lane->peer;
@@ -43,10 +44,10 @@ static muster_status connect_lane(mu_lane *lane) {
     mu_patience until_failure = {.deadline = MU_NEVER,
                                  .cancel_fd = mu_health_failure_fd(gpu->health)};
     if (rank == 0)
-        MU_TRY(MU_NCCL(mu_nccl_of(gpu), ncclGetUniqueId, &lane->connection->id));
-    MU_TRY(mu_torch_job_share_id(gpu->layout_state, name, rank == 0, &lane->connection->id,
-                                 sizeof lane->connection->id, until_failure));
-    return mu_comm_init(&lane->connection->comm, size, rank, &lane->connection->id, 1);
+        MU_TRY(MU_NCCL(mu_nccl_of(gpu), ncclGetUniqueId, &id));
+    MU_TRY(
+        mu_torch_job_share_id(gpu->layout_state, name, rank == 0, &id, sizeof id, until_failure));
+    return mu_comm_init(&lane->connection->comm, size, rank, &id, 1);
 }
 
 /* The layout's state is the rendezvous, where the ids are. */

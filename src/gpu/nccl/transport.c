@@ -28,6 +28,7 @@ static muster_status add_lane(mu_lane *lane) {
 static muster_status connect_lane(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
     MU_TRY(MU_CUDA(&gpu->cuda, cuMemAlloc_v2, (void **)&lane->scratch, 2 * sizeof(float)));
+    lane->connection->comm.blocking = mu_nccl_of(gpu)->blocking;
     MU_TRY(gpu->layout->connect(lane));
     MU_TRY(mu_lane_grow_stacks(lane));
     return shakes_hands(lane) ? gpu->layout->shake_hands(lane) : MUSTER_OK;
@@ -70,17 +71,20 @@ static void abort_lane(mu_lane *lane) {
     if (unused)
         connection->comm.offspring = unused;
     mu_comm_abort(&connection->comm);
+    if (connection->taken_sms > 0)
+        mu_channels_give_back(lane);
 }
 
 const mu_transport mu_nccl_transport = {.name = "nccl",
                                         .waits_on_gpu = true,
                                         .add_lane = add_lane,
                                         .connect = connect_lane,
-                                        .finish_forming = mu_nccl_learn_of_shared_aborts,
+                                        .finish_forming = mu_nccl_heed_settings,
                                         .keeps_thread = keeps_thread,
                                         .check = mu_nccl_check_call,
                                         .prepare = mu_nccl_find_route,
                                         .launches_at_once = mu_nccl_launches_at_once,
+                                        .may_launch = mu_split_may_launch,
                                         .launch = mu_nccl_launch,
                                         .poll = poll_lane,
                                         .register_buffer = register_buffer,

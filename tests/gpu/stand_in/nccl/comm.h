@@ -80,10 +80,11 @@ typedef struct own_op {
     uint64_t factor;
 } own_op;
 
-typedef struct cta_bounds {
-    int min;
-    int max;
-} cta_bounds;
+typedef struct comm_limits {
+    int min_ctas;
+    int max_ctas;
+    bool forgoes_multicast;
+} comm_limits;
 
 /* What a communicator takes on this rank. */
 typedef struct resources {
@@ -108,7 +109,7 @@ struct mu_nccl_comm {
     int rank;
     int size;
     int device;
-    cta_bounds ctas;
+    comm_limits limits;
     resources used;
     own_op own_ops[MOST_OWN_OPS];
     bool blocking;
@@ -133,7 +134,7 @@ struct mu_nccl_comm {
     split_offer offer;
     int splits;
     bool child_blocks;
-    cta_bounds child_ctas;
+    comm_limits child_limits;
     mu_nccl_comm **child;
     request *requests;
     int request_count;

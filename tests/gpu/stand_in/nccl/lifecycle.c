@@ -112,7 +112,7 @@ static void unload(void) {
     unloaded = true;
 }
 
-static mu_nccl_comm *make_comm(int size, int rank, bool blocking, cta_bounds ctas) {
+static mu_nccl_comm *make_comm(int size, int rank, bool blocking, comm_limits limits) {
     static atomic_flag started = ATOMIC_FLAG_INIT;
     if (!atomic_flag_test_and_set(&started))
         atexit(unload);
@@ -120,7 +120,7 @@ static mu_nccl_comm *make_comm(int size, int rank, bool blocking, cta_bounds cta
     comm->size = size;
     comm->rank = rank;
     comm->blocking = blocking;
-    comm->ctas = ctas;
+    comm->limits = limits;
     comm->device = stand_in_device();
     stand_in.communicators++;
     comm->context = stand_in_context();
@@ -129,23 +129,30 @@ static mu_nccl_comm *make_comm(int size, int rank, bool blocking, cta_bounds cta
     return comm;
 }
 
+static bool is_whole(const mu_nccl_config *config) {
+    return config && config->size == sizeof *config &&
+           config->version >= MU_NCCL_VERSION(2, 32, 3) && version_from(32);
+}
+
 static bool accept_config(const mu_nccl_config *config) {
     stand_in.min_ctas = config->min_ctas;
     stand_in.max_ctas = config->max_ctas;
     if (config->split_share == 1)
         stand_in_die("communicators cannot share their resources here");
-    return config->magic == MU_NCCL_CONFIG_MAGIC && config->size == sizeof *config &&
+    return config->magic == MU_NCCL_CONFIG_MAGIC &&
+           (config->size == offsetof(mu_nccl_config, comm_name) || is_whole(config)) &&
            (config->max_ctas == INT_MIN || config->max_ctas > 0) &&
            (config->min_ctas == INT_MIN ||
             (config->min_ctas > 0 && config->min_ctas <= config->max_ctas));
 }
 
 /* The environment overrides the config. */
-static cta_bounds read_ctas(const mu_nccl_config *config) {
+static comm_limits read_limits(const mu_nccl_config *config) {
     int min = config && config->min_ctas != INT_MIN ? config->min_ctas : 1;
     int max = config && config->max_ctas != INT_MIN ? config->max_ctas : MOST_CHANNELS;
     max = MU_MIN(stand_in_setting("NCCL_MAX_CTAS", max), MOST_CHANNELS);
-    return (cta_bounds){MU_MIN(stand_in_setting("NCCL_MIN_CTAS", min), max), max};
+    return (comm_limits){MU_MIN(stand_in_setting("NCCL_MIN_CTAS", min), max), max,
+                         is_whole(config) && config->nvls_host_mode == MU_NCCL_NO_MULTICAST};
 }
 
 int ncclCommInitRankConfig(mu_nccl_comm **comm, int size, mu_nccl_id id, int rank,
@@ -154,7 +161,7 @@ int ncclCommInitRankConfig(mu_nccl_comm **comm, int size, mu_nccl_id id, int ran
         return CUDA_FAILED;
     if (size > MOST_RANKS || rank >= size || (config && !accept_config(config)))
         return INVALID_ARGUMENT;
-    *comm = make_comm(size, rank, !config || config->blocking, read_ctas(config));
+    *comm = make_comm(size, rank, !config || config->blocking, read_limits(config));
     (*comm)->id = id;
     stand_in.id_count = 1;
     return start_job(*comm, attach_alone);
@@ -182,7 +189,7 @@ static bool comes_before(const split_offer *a, int a_rank, const split_offer *b,
 }
 
 static mu_nccl_comm *make_child(mu_nccl_comm *comm, int round) {
-    mu_nccl_comm *child = make_comm(0, 0, comm->child_blocks, comm->child_ctas);
+    mu_nccl_comm *child = make_comm(0, 0, comm->child_blocks, comm->child_limits);
     child->device = comm->device;
     const split_offer *first = &comm->offer;
     int first_rank = comm->rank;
@@ -226,7 +233,7 @@ int ncclCommSplit(mu_nccl_comm *comm, int color, int key, mu_nccl_comm **child,
     comm->offer = (split_offer){.color = color, .key = key};
     comm->child = child;
     comm->child_blocks = config->blocking;
-    comm->child_ctas = read_ctas(config);
+    comm->child_limits = read_limits(config);
     stand_in.splits += !config->blocking;
     result = start_job(comm, split);
     return end_call(comm, result == MU_NCCL_IN_PROGRESS ? MU_NCCL_SUCCESS : result);

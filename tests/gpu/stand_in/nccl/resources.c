@@ -84,16 +84,16 @@ static void choose_channels(mu_nccl_comm *comm) {
     resources *used = &comm->used;
     int channels = spans_nodes(comm) ? NETWORK_CHANNELS : NODE_CHANNELS;
     channels = MU_MIN(stand_in_setting("NCCL_MAX_NCHANNELS", channels), channels);
-    channels = MU_MAX(MU_MIN(channels, comm->ctas.max), comm->ctas.min);
+    channels = MU_MAX(MU_MIN(channels, comm->limits.max_ctas), comm->limits.min_ctas);
     used->channels = MU_MAX(stand_in_setting("NCCL_MIN_NCHANNELS", 1), channels);
     channels = MU_MIN(stand_in_setting("NCCL_MAX_P2P_NCHANNELS", MOST_CHANNELS), used->channels);
     channels = MU_MAX(stand_in_setting("NCCL_MIN_P2P_NCHANNELS", 1), channels);
     used->p2p_channels = power_of_two_from(channels);
-    /* No field of the config turns multicast off. */
     int fewest_ranks = nccl_version() >= MU_NCCL_VERSION(2, 28, 7) ? 2 : 3;
-    if (used->local_ranks >= fewest_ranks && stand_in_setting("NCCL_NVLS_ENABLE", 2))
+    if (used->local_ranks >= fewest_ranks && !comm->limits.forgoes_multicast &&
+        stand_in_setting("NCCL_NVLS_ENABLE", 2))
         used->multicast_channels =
-            MU_MAX(MU_MIN(MULTICAST_CHANNELS, comm->ctas.max), comm->ctas.min);
+            MU_MAX(MU_MIN(MULTICAST_CHANNELS, comm->limits.max_ctas), comm->limits.min_ctas);
 }
 
 int take_for_comm(mu_nccl_comm *comm) {
