@@ -2,6 +2,7 @@
 
 #include "base/lock.h"
 #include "base/log.h"
+#include "base/wheel.h"
 #include "gpu/library.h"
 
 #include <limits.h>
@@ -85,8 +86,10 @@ static muster_status look_up_version(mu_nccl *nccl) {
 
 muster_status mu_nccl_load(mu_nccl *nccl, const mu_settings *settings) {
     const char *const named[] = {settings->nccl_library, NULL};
+    char from_pip[MU_PATH_CAPACITY];
+    bool has_pip = mu_wheel_find("nvidia/nccl/lib/libnccl.so.2", from_pip);
     /* By this name the loader gives the copy that the process has already, wherever that lies. */
-    const char *const usual[] = {"libnccl.so.2", "libnccl.so", NULL};
+    const char *const usual[] = {"libnccl.so.2", "libnccl.so", has_pip ? from_pip : NULL, NULL};
     *nccl = (mu_nccl){0};
     MU_TRY(mu_library_open(&library, *settings->nccl_library ? named : usual, nccl));
     MU_TRY(look_up_version(nccl));
