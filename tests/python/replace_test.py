@@ -74,6 +74,14 @@ class AsGloo(Case):
         self.assertIsInstance(backend.options, dist.ProcessGroupGloo._Options)
         self.assertIs(dist.ProcessGroupNCCL, stock.ProcessGroupNCCL)
 
+    def test_ddp_reads_its_options_as_gloos(self):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        model(block(self.rank, 1, 4) * 3).sum().backward()
+        total = sum(block(rank, 1, 4) for rank in range(3))
+        torch.testing.assert_close(model.module.weight.grad, total)
+        threads = model._get_ddp_logging_data()["gloo_num_threads"]
+        self.assertEqual(threads, backend_on("cpu").options._threads)
+
     def test_a_batch_gives_a_work_for_each_transfer(self):
         before, after = (self.rank - 1) % 3, (self.rank + 1) % 3
         ops = [dist.P2POp(dist.isend, block(self.rank, 4), after)]

@@ -43,9 +43,10 @@ Backend::Backends Backend::newest_first() {
 }
 
 Backend::Backend(Venue venue, Store store, int rank, int size, const Settings &settings)
-    : c10d::Backend(rank, size), id_(++registry().last_id), venue_(std::move(venue)),
-      settings_(settings), owner_(getpid()), timeouts_(settings.timeout),
-      host_(open(venue_, rank, size, std::nullopt)), store_(std::move(store)), job_ranks_(size) {
+    : LikeGloo(rank, size, settings.stock_options ? settings.stock_options : settings.clone()),
+      id_(++registry().last_id), venue_(std::move(venue)), settings_(settings), owner_(getpid()),
+      timeouts_(settings.timeout), host_(open(venue_, rank, size, std::nullopt)),
+      store_(std::move(store)), job_ranks_(size) {
     std::iota(job_ranks_.begin(), job_ranks_.end(), 0);
     init();
 }

@@ -4,8 +4,8 @@
 
 #include "backlog.h"
 #include "bundle.h"
+#include "like_gloo.h"
 #include "sequence.h"
-#include "settings.h"
 #include "timeouts.h"
 
 #include <c10/util/FunctionRef.h>
@@ -35,7 +35,7 @@ c10::intrusive_ptr<Settings> ask_for_child_settings(const c10::intrusive_ptr<Set
 c10::intrusive_ptr<c10d::Backend> ask_for_backend(const Store &store, int rank, int size,
                                                   const c10::intrusive_ptr<Settings> &settings);
 
-class Backend : public c10d::Backend {
+class Backend : public LikeGloo {
   public:
     static c10::intrusive_ptr<Backend> create(const Venue &venue, const Store &store, int rank,
                                               int size, const Settings &settings);

@@ -43,6 +43,16 @@ struct Inspector : ProfilerStateBase {
     }
 };
 
+// Null also if a profile of all threads is on.
+static ProfilerStateBase *own_threads_profile() {
+#if MUSTER_TORCH_RELEASE >= 214
+    return ProfilerStateBase::getGlobal() ? nullptr : ProfilerStateBase::getTLS();
+#else
+    return ProfilerStateBase::get(/*global=*/true) ? nullptr
+                                                   : ProfilerStateBase::get(/*global=*/false);
+#endif
+}
+
 // Stopping a profile frees its events, and even destroying their record would write to them.
 static void keep_for_good(std::function<void()> end) {
     static auto *const kept = new std::vector<std::function<void()>>; // under the GIL
@@ -50,8 +60,8 @@ static void keep_for_good(std::function<void()> end) {
 }
 
 Profiling::Profiling(std::function<void()> end) : end_(std::move(end)), is_open_(end_ != nullptr) {
-    if (end_ && !ProfilerStateBase::get(/*global=*/true))
-        profile_ = ProfilerStateBase::get(/*global=*/false);
+    if (end_)
+        profile_ = own_threads_profile();
 }
 
 Profiling::~Profiling() {
