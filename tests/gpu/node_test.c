@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #define MIB ((int64_t)MU_MIB)
@@ -58,10 +57,10 @@ static mu_nccl_comm *raw_open(int rank) {
     return comm;
 }
 
-static void raw_exchange(mu_nccl_comm *comm, int rank) {
-    char *buffers = gpu_alloc(job_size() * sizeof(int));
+static void raw_exchange(mu_nccl_comm *comm, int rank, int size) {
+    char *buffers = gpu_alloc(size * sizeof(int));
     CHECK_EQ(nccl.ncclGroupStart(), MU_NCCL_SUCCESS);
-    for (int peer = 0; peer < job_size(); peer++) {
+    for (int peer = 0; peer < size; peer++) {
         if (peer == rank)
             continue;
         NCCL(ncclRecv, buffers + peer * sizeof(int), 1, MU_NCCL_I32, peer, comm, NULL);
@@ -98,7 +97,7 @@ static void check_nothing_is_used(int rank) {
 NODE_TEST(seven_peers_cost_raw_nccl_32_channels_each, GPUS) {
     mu_nccl_comm *comm = raw_open(rank);
     usage bare = read_usage(rank);
-    raw_exchange(comm, rank);
+    raw_exchange(comm, rank, GPUS);
     usage used = read_usage(rank);
     CHECK_EQ(used.device_bytes - bare.device_bytes, 7 * 32 * (10 + 2) * MIB);
     CHECK(used.multicast_slots == 1 && used.shm_bytes == 0);
@@ -126,7 +125,7 @@ NODE_TEST(the_network_takes_dev_shm_for_each_communicator, 2) {
     setenv("NCCL_HOSTID", rank ? "far" : "near", 1);
     setenv("STAND_IN_SHM_MIB", "80", 1);
     mu_nccl_comm *comms[] = {raw_open(rank), raw_open(rank)};
-    raw_exchange(comms[0], rank);
+    raw_exchange(comms[0], rank, 2);
     CHECK_EQ(read_usage(rank).shm_bytes / MIB, 65);
     int32_t *number = gpu_number(0);
     CHECK_EQ(nccl.ncclSend(number, 1, MU_NCCL_I32, !rank, comms[1], NULL), MU_NCCL_SYSTEM_ERROR);
@@ -140,7 +139,7 @@ NODE_TEST(waiting_receives_can_leave_no_sm_for_a_send, 2) {
     mu_nccl_comm *comms[RECEIVES + 1];
     char *buffer = gpu_alloc(LARGE);
     for (int i = 0; i <= RECEIVES; i++)
-        raw_exchange(comms[i] = raw_open(rank), rank);
+        raw_exchange(comms[i] = raw_open(rank), rank, 2);
     if (rank == 0) {
         for (int i = 0; i < RECEIVES; i++)
             NCCL(ncclRecv, buffer, LARGE, MU_NCCL_U8, 1, comms[i], gpu_stream());
@@ -197,16 +196,16 @@ NODE_TEST(a_buffer_on_another_gpu_ends_a_raw_program, 1) {
 /* Each rank's receives come first, as in an exchange among experts. */
 static void exchange_with_all(muster_group *group, int rank) {
     muster_transfer transfers[2 * (GPUS - 1)];
-    for (int step = 1; step < GPUS; step++) {
-        int peer = (rank + step) % GPUS;
+    int peers = job_size() - 1;
+    for (int i = 0; i < peers; i++) {
+        int peer = (rank + 1 + i) % job_size();
         void *in = gpu_filled(LARGE, rank * GPUS + peer);
-        transfers[step - 1] =
-            (muster_transfer){MUSTER_RECV, gpu_alloc(LARGE), LARGE, MUSTER_U8, peer, 0};
-        transfers[GPUS - 2 + step] = (muster_transfer){MUSTER_SEND, in, LARGE, MUSTER_U8, peer, 0};
+        transfers[i] = (muster_transfer){MUSTER_RECV, gpu_alloc(LARGE), LARGE, MUSTER_U8, peer, 0};
+        transfers[peers + i] = (muster_transfer){MUSTER_SEND, in, LARGE, MUSTER_U8, peer, 0};
     }
-    CHECK_OK(muster_batch(group, transfers, MU_LENGTH(transfers), NULL));
+    CHECK_OK(muster_batch(group, transfers, 2 * peers, NULL));
     CHECK_OK(muster_group_flush(group));
-    for (int i = 0; i < GPUS - 1; i++)
+    for (int i = 0; i < peers; i++)
         CHECK(gpu_holds(transfers[i].data, LARGE, transfers[i].peer * GPUS + rank));
 }
 
@@ -233,8 +232,30 @@ static void train_a_step(muster_group *tp, muster_group *dp, muster_group *pp, i
     CHECK_EQ(gpu_read_number(value), 2 * (1 + 2 + 4 + 8));
 }
 
-static void run_job(int rank) {
-    muster_group *world = gpu_open();
+/* The same groups and calls with raw NCCL, which are all that decides what it uses. */
+static usage cost_raw_job(int rank) {
+    static const int axes[] = {TP, DP, PP};
+    mu_nccl_comm *comms[1 + MU_LENGTH(axes)] = {raw_open(rank)};
+    mu_nccl_config config = mu_nccl_make_config(true, 0, 0);
+    int32_t *number = gpu_number(0);
+    NCCL(ncclAllReduce, number, number, 1, MU_NCCL_I32, MU_NCCL_SUM, comms[0], NULL);
+    raw_exchange(comms[0], rank, GPUS);
+    for (size_t i = 0; i < MU_LENGTH(axes); i++) {
+        NCCL(ncclCommSplit, comms[0], rank & ~axes[i], rank, &comms[i + 1], &config);
+        if (axes[i] == PP)
+            raw_exchange(comms[i + 1], rank / PP, 2);
+        else
+            NCCL(ncclAllReduce, number, number, 1, MU_NCCL_I32, MU_NCCL_SUM, comms[i + 1], NULL);
+    }
+    usage used = read_usage(rank);
+    for (size_t i = 0; i < MU_LENGTH(comms); i++)
+        NCCL(ncclCommDestroy, comms[i]);
+    check_nothing_is_used(rank);
+    return used;
+}
+
+static usage cost_job(int rank, const char *lanes) {
+    muster_group *world = job_open(MUSTER_OPTIONS(.device = "cuda", .gpu_lanes = lanes));
     muster_group *tp = split_along(world, rank, TP);
     muster_group *dp = split_along(world, rank, DP);
     muster_group *pp = split_along(world, rank, PP);
@@ -243,17 +264,42 @@ static void run_job(int rank) {
     exchange_with_all(world, rank);
     train_a_step(tp, dp, pp, rank);
     usage used = read_usage(rank);
-    if (rank == 0 && test_knob("TEST_VERBOSE", 0))
-        fprintf(stderr, "%d MiB, %d communicators, %d blocks; %d multicast slots, %d refused\n",
-                (int)(used.device_bytes / MIB), controls->communicators, controls->most_blocks,
-                (int)used.multicast_slots, controls->node->multicast_refusals);
-    CHECK_EQ(used.shm_bytes, 0);
     muster_group *groups[] = {pp, dp, tp, world};
     for (size_t i = 0; i < MU_LENGTH(groups); i++)
         CHECK_OK(muster_group_close(groups[i]));
     check_nothing_is_used(rank);
+    return used;
 }
 
-TEST(a_job_with_tp_dp_pp_and_all_pairs) {
-    run_on_node(GPUS, run_job);
+static void check_job(int rank, const char *lanes, double most_memory, int most_slots) {
+    usage raw = cost_raw_job(rank);
+    usage used = cost_job(rank, lanes);
+    if (rank == 0 && test_knob("TEST_VERBOSE", 0))
+        fprintf(stderr,
+                "%s: %d MiB and %d multicast slots, where raw NCCL takes %d and %d; %d blocks\n",
+                lanes, (int)(used.device_bytes / MIB), (int)used.multicast_slots,
+                (int)(raw.device_bytes / MIB), (int)raw.multicast_slots, controls->most_blocks);
+    CHECK(used.device_bytes <= most_memory * raw.device_bytes);
+    CHECK(used.multicast_slots <= most_slots && controls->node->multicast_refusals == 0);
+    CHECK(controls->most_blocks <= STAND_IN_SMS);
+    CHECK_EQ(used.shm_bytes, 0);
+}
+
+NODE_TEST(a_job_with_tp_dp_pp_and_all_pairs_on_group_lanes, GPUS) {
+    check_job(rank, "group", 1.1, 28);
+}
+
+NODE_TEST(a_job_with_tp_dp_pp_and_all_pairs_on_pair_lanes, GPUS) {
+    check_job(rank, "pair", 1, STAND_IN_MULTICAST_SLOTS);
+}
+
+/* A pod's /dev/shm holds what one communicator takes, and not two. */
+NODE_TEST(group_lanes_fit_a_pod_with_the_default_dev_shm, 2) {
+    setenv("NCCL_HOSTID", rank ? "far" : "near", 1);
+    setenv("STAND_IN_SHM_MIB", "128", 1); /* the two pods count as one node here */
+    muster_group *group = job_open(MUSTER_OPTIONS(.device = "cuda", .gpu_lanes = "group"));
+    gpu_check_sum(group);
+    exchange_with_all(group, rank);
+    CHECK_EQ(read_usage(rank).shm_bytes / MIB, 65);
+    CHECK_OK(muster_group_close(group));
 }
