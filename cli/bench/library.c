@@ -31,7 +31,7 @@ void bench_close(bench_job *job, bool failed) {
         bench_cuda_close(job);
 }
 
-/* A GPU job reduces in device memory, because host buffers may have no way between its machines. */
+/* A GPU job reduces in device memory, so that it does not start UCX beside what it times. */
 bench_status bench_maximum(bench_job *job, double *values, size_t count) {
     bench_call call = {.kind = BENCH_ALL_REDUCE, .count = count, .dtype = MUSTER_F64};
     call.op = MUSTER_MAX;

@@ -41,10 +41,11 @@ typedef struct bench_library bench_library;
 /* One rank's part in a run. */
 typedef struct bench_job {
     const bench_library *library;
-    const char *name;   /* tells apart the jobs of one process; may be NULL */
-    const char *device; /* "cpu", "cuda" or "cuda:N" */
-    int64_t timeout_ms; /* 0: the library's default */
-    bool will_recover;  /* a rank is going to die */
+    const char *name;      /* tells apart the jobs of one process; may be NULL */
+    const char *device;    /* "cpu", "cuda" or "cuda:N" */
+    const char *gpu_lanes; /* muster's; NULL: its default */
+    int64_t timeout_ms;    /* 0: the library's default */
+    bool will_recover;     /* a rank is going to die */
     /* The library's `open` sets these. */
     void *state;
     int rank;

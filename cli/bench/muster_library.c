@@ -25,6 +25,7 @@ static bench_status open_group(bench_job *job) {
     muster_group *group = NULL;
     muster_options options = {.size = sizeof options, .name = job->name, .device = job->device};
     options.timeout_ms = job->timeout_ms;
+    options.gpu_lanes = job->gpu_lanes;
     snprintf(job->version, sizeof job->version, "%s", muster_version());
     BENCH_TRY(bench_muster_check(job, muster_group_open(&options, &group)));
     BENCH_TRY(adopt(job, group));

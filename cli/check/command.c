@@ -101,9 +101,9 @@ static bench_status check_host(check *c) {
     /* Ranks connect on first use, so only now do they know how. */
     check_list_transports(c);
     BENCH_TRY(check_host_speed(c));
-    BENCH_TRY(check_exchange(c, &c->host));
     BENCH_TRY(check_many_groups(c, &c->host));
-    return check_abort(c, &c->host);
+    BENCH_TRY(check_abort(c, &c->host));
+    return check_exchange(c, &c->host);
 }
 
 static int run_checks(check *c) {

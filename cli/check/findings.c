@@ -19,7 +19,8 @@ static const char *const cures[] = {
     [MUSTER_ERR_RENDEZVOUS] = "give all ranks the same MASTER_ADDR and MASTER_PORT: an address of "
                               "rank 0's machine that all can reach, and a free port",
     [MUSTER_ERR_DEVICE] = "run again with NCCL_DEBUG=WARN; give each rank a GPU of its own, and "
-                          "name the network interface in NCCL_SOCKET_IFNAME",
+                          "name the network interface in NCCL_SOCKET_IFNAME; if multicast or "
+                          "/dev/shm runs out, set MUSTER_GPU_LANES=group",
     [MUSTER_ERR_SYSTEM] = "supply what is named above; for memory, open files or threads, "
                           "raise the limit that `ulimit -a` shows",
 };

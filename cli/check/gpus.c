@@ -3,17 +3,50 @@
 
 #include "bench/cuda.h"
 
-static bench_status try_gpus(check *c, bench_job *job) {
-    bench_status opened = bench_muster.open(job);
+static bench_job describe_job(const check *c, const char *name, const char *gpu_lanes) {
+    return (bench_job){.library = &bench_muster,
+                       .name = name,
+                       .device = c->device ? c->device : "cuda",
+                       .gpu_lanes = gpu_lanes,
+                       .timeout_ms = c->timeout_ms};
+}
+
+static void end_job(check *c, bench_job *job, bench_status status) {
+    if (status != BENCH_OK)
+        check_failure(c, job, status);
+    bench_close(job, status != BENCH_OK);
+}
+
+/* On the group's own communicator, since the lanes of pairs differ in width by design. */
+static bench_status try_links(check *c) {
+    bench_job job = describe_job(c, "check-gpu-links", "group");
+    bench_status status = bench_muster.open(&job);
     /* Only now has NCCL added the settings of its files to the environment. */
     check_nccl_settings_are_safe(c);
-    BENCH_TRY(opened);
+    if (status == BENCH_OK)
+        status = check_pairs(c, &job);
+    end_job(c, &job, status);
+    return status;
+}
+
+/* The exchange comes last, as its lanes keep what they take. */
+static bench_status try_uses(check *c, bench_job *job) {
+    BENCH_TRY(bench_muster.open(job));
     BENCH_TRY(check_gpu_speed(c, job));
-    BENCH_TRY(check_pairs(c, job));
-    BENCH_TRY(check_exchange(c, job));
     BENCH_TRY(check_many_groups(c, job));
     BENCH_TRY(check_graph(c, job));
-    return check_abort(c, job);
+    BENCH_TRY(check_abort(c, job));
+    return check_exchange(c, job);
+}
+
+static bench_status try_gpus(check *c) {
+    bool has_failed = try_links(c) != BENCH_OK;
+    BENCH_TRY(check_is_anywhere(c, &has_failed));
+    if (!has_failed) {
+        bench_job job = describe_job(c, "check-gpu", NULL);
+        end_job(c, &job, try_uses(c, &job));
+    }
+    return BENCH_OK;
 }
 
 /* Only ranks that this command started are known to see the same devices. Ranks that are all on one
@@ -58,11 +91,5 @@ bench_status check_gpus(check *c) {
         return BENCH_OK;
     check_dev_shm(c);
     BENCH_TRY(check_nccl_settings_agree(c));
-    bench_job job = {.library = &bench_muster, .name = "check-gpu", .timeout_ms = c->timeout_ms};
-    job.device = c->device ? c->device : "cuda";
-    bench_status status = try_gpus(c, &job);
-    if (status != BENCH_OK)
-        check_failure(c, &job, status);
-    bench_close(&job, status != BENCH_OK);
-    return BENCH_OK;
+    return try_gpus(c);
 }

@@ -4,6 +4,7 @@
 #include "network/namespaces.h"
 #include "trace/json.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define CHECK_SMALL "muster check --size 128K"
@@ -104,9 +105,12 @@ static int find_finding(json report, const char *level, const char *text) {
     return -1;
 }
 
-/* The others take microseconds, and all that matters is that most of them beat its 100 ms. */
-TEST(a_planted_slow_link_is_named) {
-    json report = parse(run_command(0, "STAND_IN_SLOW_FROM=2 STAND_IN_SLOW_TO=1 muster check -n 3 "
+/* The other links take microseconds, and all that matters is that most of them beat its 100 ms.
+ * With this NCCL, the check would fail if it used up the node's multicast slots itself. */
+TEST(a_node_of_8_gpus_passes_and_its_slow_link_is_named) {
+    setenv("FOLDER", test_folder(), 1);
+    json report = parse(run_command(0, "STAND_IN_NODE=\"$FOLDER/node\" STAND_IN_NCCL_VERSION=22902 "
+                                       "STAND_IN_SLOW_FROM=2 STAND_IN_SLOW_TO=1 muster check -n 8 "
                                        "--size 4K --json 2>/dev/null"));
     json links = json_member(report, "links");
     int count = 0;
@@ -115,7 +119,7 @@ TEST(a_planted_slow_link_is_named) {
             integer_of(link, "to") == 1)
             CHECK(has(link, "slow", "true"));
     }
-    CHECK_EQ(count, 2 * 6);
+    CHECK_EQ(count, 2 * 8 * 7);
     CHECK_EQ(find_finding(report, "warning", "slow gpu link from rank 2 (host"), 0);
     CHECK(has(report, "passed", "true"));
 }
