@@ -78,8 +78,31 @@ typedef enum muster_dtype {
     MUSTER_F64,
     MUSTER_F8E4M3,
     MUSTER_F8E5M2,
-    MUSTER_BOOL
+    MUSTER_BOOL,
+    MUSTER_I32_LOC, /* the four structs below, in host memory */
+    MUSTER_I64_LOC,
+    MUSTER_F32_LOC,
+    MUSTER_F64_LOC
 } muster_dtype;
+
+/* A value and where it is from, laid out like MPI's pairs. Only MUSTER_MIN and MUSTER_MAX apply,
+ * and give the best value with its location; among equal values, the lowest location. */
+typedef struct muster_i32_loc {
+    int32_t value;
+    int32_t location;
+} muster_i32_loc;
+typedef struct muster_i64_loc {
+    int64_t value;
+    int32_t location;
+} muster_i64_loc;
+typedef struct muster_f32_loc {
+    float value;
+    int32_t location;
+} muster_f32_loc;
+typedef struct muster_f64_loc {
+    double value;
+    int32_t location;
+} muster_f64_loc;
 
 typedef enum muster_op {
     MUSTER_SUM,
@@ -99,6 +122,7 @@ const char *muster_dtype_name(muster_dtype dtype);
 const char *muster_op_name(muster_op op);
 
 #define MUSTER_ANY_RANK (-1) /* as the peer of a receive */
+#define MUSTER_ANY_TAG (-1)  /* as the tag of a receive */
 #define MUSTER_NO_COLOR (-1) /* as the color of a split */
 #define MUSTER_FOREVER (-1)  /* as a wait_ms: until the operation's own deadline */
 /* As a call's timeout_ms: only a fault ends the operation early. It gets the group's timeout from
@@ -145,6 +169,14 @@ typedef struct muster_options {
  * rest of the buffer is left as it is. */
 #define MUSTER_ACCEPT_FEWER 4u
 
+/* What was sent. */
+typedef struct muster_envelope {
+    size_t count;
+    muster_dtype dtype;
+    int source;
+    int tag;
+} muster_envelope;
+
 /* NULL means: return when done (host), or when on the default stream (GPU). */
 typedef struct muster_call {
     size_t size;
@@ -154,13 +186,14 @@ typedef struct muster_call {
     int tag;            /* send and recv; not negative */
     int *source;        /* recv: who sent; the operation's, like a buffer, until it is over */
     uint32_t flags;     /* MUSTER_HOST_BUFFERS, MUSTER_IN_STREAM, MUSTER_ACCEPT_FEWER */
+    muster_envelope *envelope; /* recv into host memory: like `source`, and tells more */
 } muster_call;
 
 /* For a variable, in C and C++: muster_call call = MUSTER_CALL_INIT; call.tag = 7; */
 #define MUSTER_OPTIONS_INIT \
     { sizeof(muster_options), NULL, NULL, NULL, 0, 0, NULL, 0, 0, 0, 0, NULL }
 #define MUSTER_CALL_INIT \
-    { sizeof(muster_call), NULL, NULL, 0, 0, NULL, 0 }
+    { sizeof(muster_call), NULL, NULL, 0, 0, NULL, 0, NULL }
 
 #ifndef __cplusplus
 /* For an argument, in C: muster_send(..., MUSTER_CALL(.tag = 7)). */
@@ -268,9 +301,14 @@ muster_status muster_group_join(const muster_options *options, muster_group **gr
 
 muster_status muster_send(muster_group *group, const void *data, size_t count, muster_dtype dtype,
                           int peer, const muster_call *call);
-/* For host buffers `peer` may be MUSTER_ANY_RANK. */
+/* For host buffers `peer` may be MUSTER_ANY_RANK, and the tag MUSTER_ANY_TAG. */
 muster_status muster_recv(muster_group *group, void *data, size_t count, muster_dtype dtype,
                           int peer, const muster_call *call);
+
+/* Tells of the message in host memory that such a receive would get, and leaves it there.
+ * MUSTER_PENDING if none has come when wait_ms runs out. `found` may be NULL. */
+muster_status muster_peek(muster_group *group, int peer, int tag, int64_t wait_ms,
+                          muster_envelope *found);
 
 typedef enum muster_direction { MUSTER_SEND, MUSTER_RECV } muster_direction;
 
@@ -302,6 +340,12 @@ muster_status muster_all_reduce(muster_group *group, const void *in, void *out, 
 muster_status muster_reduce(muster_group *group, const void *in, void *out, size_t count,
                             muster_dtype dtype, muster_op op, int root, const muster_call *call);
 muster_status muster_reduce_scatter(muster_group *group, const void *in, void *out, size_t count,
+                                    muster_dtype dtype, muster_op op, const muster_call *call);
+/* Rank r gets the reduction over ranks 0 to r. In host memory, and with any op but MUSTER_AVG. */
+muster_status muster_scan(muster_group *group, const void *in, void *out, size_t count,
+                          muster_dtype dtype, muster_op op, const muster_call *call);
+/* The same over ranks 0 to r - 1. Rank 0's `out` is left as it is. */
+muster_status muster_exclusive_scan(muster_group *group, const void *in, void *out, size_t count,
                                     muster_dtype dtype, muster_op op, const muster_call *call);
 muster_status muster_all_gather(muster_group *group, const void *in, void *out, size_t count,
                                 muster_dtype dtype, const muster_call *call);
@@ -369,6 +413,11 @@ muster_status muster_buffer_deregister(muster_group *group, void *data);
 
 /* MUSTER_PENDING when wait_ms runs out first; the operation goes on. */
 muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
+/* Waits until one of the works is over, sets `*index` to the first that is, and returns its status.
+ * NULL entries are skipped, but one must be a work. With MUSTER_PENDING, `*index` is `count`. The
+ * works may be of several groups; a wait then notices an end up to 1 ms later. */
+muster_status muster_work_wait_any(muster_work *const *works, size_t count, int64_t wait_ms,
+                                   size_t *index);
 /* Orders the stream's later work after the operation, without waiting for the GPU. It does wait
  * until the operation is on a stream, which takes the peer on first contact or a shared GPU, and
  * until earlier calls are too or it has run. For host buffers it waits for the operation. */

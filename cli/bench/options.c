@@ -36,7 +36,7 @@ static const char *operation_names(const bench_library *library, int index) {
 
 static const char *dtype_names(const bench_library *library, int index) {
     (void)library;
-    return muster_dtype_name((muster_dtype)index);
+    return index <= MUSTER_BOOL ? muster_dtype_name((muster_dtype)index) : NULL;
 }
 
 static const char *op_names(const bench_library *library, int index) {

@@ -43,6 +43,16 @@ muster_status muster_reduce_scatter(muster_group *group, const void *in, void *o
     return POST(.kind = MU_REDUCE_SCATTER, .in = in, .out = out, .count = count, .op = op);
 }
 
+muster_status muster_scan(muster_group *group, const void *in, void *out, size_t count,
+                          muster_dtype dtype, muster_op op, const muster_call *call) {
+    return POST(.kind = MU_SCAN, .in = in, .out = out, .count = count, .op = op);
+}
+
+muster_status muster_exclusive_scan(muster_group *group, const void *in, void *out, size_t count,
+                                    muster_dtype dtype, muster_op op, const muster_call *call) {
+    return POST(.kind = MU_EXCLUSIVE_SCAN, .in = in, .out = out, .count = count, .op = op);
+}
+
 muster_status muster_all_gather(muster_group *group, const void *in, void *out, size_t count,
                                 muster_dtype dtype, const muster_call *call) {
     return POST(.kind = MU_ALL_GATHER, .in = in, .out = out, .count = count);

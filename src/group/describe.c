@@ -15,6 +15,10 @@
             return mu_error(MUSTER_ERR_INVALID, __VA_ARGS__); \
     } while (0)
 
+static bool receives(mu_kind kind) {
+    return kind == MU_RECV || kind == MU_PEEK;
+}
+
 static muster_status read_call(const muster_group *group, const muster_call *call, mu_op *op) {
     mu_kind kind = op->signature.kind;
     REFUSE_IF(call->flags & ~(MUSTER_HOST_BUFFERS | MUSTER_IN_STREAM | MUSTER_ACCEPT_FEWER),
@@ -34,6 +38,9 @@ static muster_status read_call(const muster_group *group, const muster_call *cal
     op->accepts_fewer = call->flags & MUSTER_ACCEPT_FEWER;
     REFUSE_IF(op->accepts_fewer && (kind != MU_RECV || mu_op_on_device(op)),
               "MUSTER_ACCEPT_FEWER is for a lone recv into host memory");
+    REFUSE_IF(call->envelope && (!receives(kind) || mu_op_on_device(op)),
+              "only a lone recv into host memory takes an envelope");
+    op->envelope = call->envelope;
     op->source = call->source;
     op->stream = call->stream;
     op->timeout_ns = call->timeout_ms ? mu_ms_to_ns(call->timeout_ms) : group->ledger.timeout_ns;
@@ -42,14 +49,18 @@ static muster_status read_call(const muster_group *group, const muster_call *cal
 
 static muster_status read_ranks(const mu_arguments *arguments, mu_op *op) {
     int size = op->ledger->size;
-    bool from_any = op->signature.kind == MU_RECV && arguments->rank == MUSTER_ANY_RANK;
+    bool from_any = receives(op->signature.kind) && arguments->rank == MUSTER_ANY_RANK;
+    bool any_tag = receives(op->signature.kind) && arguments->tag == MUSTER_ANY_TAG;
     REFUSE_IF(!from_any && (arguments->rank < 0 || arguments->rank >= size),
               "the %s is rank %d, but the group has ranks 0 to %d",
               mu_kind_is_transfer(op->signature.kind) ? "peer" : "root", arguments->rank, size - 1);
-    REFUSE_IF(arguments->tag < 0, "tag %d is negative", arguments->tag);
+    REFUSE_IF(arguments->tag < 0 && !any_tag, "tag %d is negative", arguments->tag);
     if (MU_UNLIKELY(from_any && mu_op_on_device(op)))
         return mu_error(MUSTER_ERR_UNSUPPORTED,
                         "a GPU cannot receive from any rank; name the peer, or use host buffers");
+    if (MU_UNLIKELY(any_tag && mu_op_on_device(op)))
+        return mu_error(MUSTER_ERR_UNSUPPORTED,
+                        "a GPU cannot receive with any tag; name it, or use host buffers");
     if (mu_kind_is_transfer(op->signature.kind)) {
         op->peer = arguments->rank;
         op->signature.tag = arguments->tag;
@@ -59,15 +70,25 @@ static muster_status read_ranks(const mu_arguments *arguments, mu_op *op) {
     return MUSTER_OK;
 }
 
+static bool applies(mu_kind kind, muster_dtype dtype, muster_op reduction) {
+    if (mu_dtype_is_located(dtype))
+        return !mu_kinds[kind].reduces || reduction == MUSTER_MIN || reduction == MUSTER_MAX;
+    return !(reduction == MUSTER_AVG && dtype == MUSTER_BOOL) &&
+           !(reduction >= MUSTER_BAND && mu_dtypes[dtype].floating);
+}
+
 static muster_status read_type(const mu_arguments *arguments, mu_op *op) {
+    mu_kind kind = op->signature.kind;
     muster_dtype dtype = arguments->dtype;
     muster_op reduction = arguments->op;
     REFUSE_IF((unsigned)dtype >= MU_DTYPE_COUNT, "dtype %d is no muster_dtype", (int)dtype);
     REFUSE_IF((unsigned)reduction >= MU_OP_COUNT, "op %d is no muster_op", (int)reduction);
-    if (MU_UNLIKELY((reduction == MUSTER_AVG && dtype == MUSTER_BOOL) ||
-                    (reduction >= MUSTER_BAND && mu_dtypes[dtype].floating)))
-        return mu_error(MUSTER_ERR_INVALID, "op %s does not apply to %s", muster_op_name(reduction),
-                        mu_dtypes[dtype].name);
+    REFUSE_IF(!applies(kind, dtype, reduction), "op %s does not apply to %s",
+              muster_op_name(reduction), mu_dtypes[dtype].name);
+    REFUSE_IF(mu_kind_scans(kind) && reduction == MUSTER_AVG, "op avg does not apply to a scan");
+    if (MU_UNLIKELY(mu_op_on_device(op) && (mu_kind_scans(kind) || mu_dtype_is_located(dtype))))
+        return mu_error(MUSTER_ERR_UNSUPPORTED, "a GPU has no %s; use host buffers",
+                        mu_kind_scans(kind) ? mu_kinds[kind].name : mu_dtypes[dtype].name);
     op->signature.dtype = (uint8_t)dtype;
     op->signature.op = (uint8_t)reduction;
     return MUSTER_OK;
@@ -140,8 +161,8 @@ static muster_status read_buffers(const mu_arguments *arguments, mu_op *op) {
     uintptr_t out = (uintptr_t)op->out;
     REFUSE_IF(in_bytes && !in, "the input buffer is NULL");
     REFUSE_IF(out_bytes && !out, "the output buffer is NULL");
-    REFUSE_IF((in | out) & (mu_op_element_size(op) - 1), "a buffer is not aligned for %s",
-              mu_dtypes[op->signature.dtype].name);
+    REFUSE_IF((in | out) & (mu_dtypes[op->signature.dtype].alignment - 1),
+              "a buffer is not aligned for %s", mu_dtypes[op->signature.dtype].name);
     REFUSE_IF(in < out + out_bytes && out < in + in_bytes && !is_in_place(op),
               "the input and output overlap, and not in the way of an in-place call");
     return MUSTER_OK;

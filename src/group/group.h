@@ -30,9 +30,9 @@ struct muster_group {
     mu_gpu *gpu; /* NULL for a CPU group */
     mu_health *health;
     unsigned fork_generation;
-    _Atomic int calls;  /* that are under way, and one more until close has finished */
-    bool closed;        /* to new operations; under the ledger's lock */
-    mu_list in_process; /* these two belong to process.c */
+    _Atomic int calls;   /* that are under way, and one more until close has finished */
+    _Atomic bool closed; /* to new operations; set under the ledger's lock */
+    mu_list in_process;  /* these two belong to process.c */
     uint64_t serial;
     mu_failure failure;
     mu_family family;
@@ -92,7 +92,7 @@ static inline void mu_group_leave(muster_group *const *group) {
     MU_TRY(mu_group_check(group)); \
     MU_GROUP_KEEP(group)
 
-/* With the ledger's lock. */
+/* Only with the ledger's lock does a yes last. */
 static inline bool mu_group_takes_operations(const muster_group *group) {
     return !mu_ledger_failure(&group->ledger) && !group->closed;
 }

@@ -184,5 +184,6 @@ muster_status muster_group_close(muster_group *group) {
     mu_ledger_lock(&group->ledger);
     group->closed = true;
     mu_ledger_unlock(&group->ledger);
+    mu_ledger_wake(&group->ledger); /* for a peek, which is no pending operation */
     return tear_down(group, mu_group_flush(group, MU_NEVER), deadline);
 }

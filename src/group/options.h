@@ -17,9 +17,14 @@ muster_status mu_options_read(const muster_options *given, bool joiner, muster_g
 MU_COLD muster_status mu_call_convert(const muster_call *given, muster_call *call);
 
 static inline muster_status mu_call_read(const muster_call *given, muster_call *call) {
-    if (MU_UNLIKELY(given && given->size != sizeof *given))
+    enum { FIRST_SIZE = offsetof(muster_call, envelope) }; /* of programs built for 0.1.0 */
+    *call = (muster_call){0};
+    if (given && given->size == sizeof *given)
+        *call = *given;
+    else if (given && given->size == FIRST_SIZE)
+        memcpy(call, given, FIRST_SIZE);
+    else if (given)
         return mu_call_convert(given, call);
-    *call = given ? *given : (muster_call){0};
     return MUSTER_OK;
 }
 

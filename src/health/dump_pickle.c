@@ -18,6 +18,11 @@
 #define TORCH_GROUP_NAME "0"
 
 static const char *const torch_dtypes[MU_DTYPE_COUNT] = {
+    /* PyTorch has no pairs, so these go by the type of their value. */
+    [MUSTER_I32_LOC] = "Int",
+    [MUSTER_I64_LOC] = "Long",
+    [MUSTER_F32_LOC] = "Float",
+    [MUSTER_F64_LOC] = "Double",
     [MUSTER_I8] = "Char",
     [MUSTER_U8] = "Byte",
     [MUSTER_I16] = "Short",
@@ -75,6 +80,8 @@ static void add_operation_name(mu_buffer *out, const mu_signature *call) {
     const char *name = mu_kinds[call->kind].name;
     if (mu_kinds[call->kind].out.shape == MU_NO_BLOCK)
         name = "all_reduce_barrier";
+    else if (mu_kind_scans(call->kind))
+        name = "all_reduce";
     else if (call->flags & MU_UNEVEN && call->kind == MU_ALL_GATHER)
         name = "ALLGATHER_coalesced";
     else if (call->flags & MU_UNEVEN && call->kind == MU_REDUCE_SCATTER)

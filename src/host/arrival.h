@@ -20,7 +20,10 @@ static inline uint64_t mu_match_key_from(mu_match_key key, int sender) {
 typedef struct mu_arrival {
     mu_list from_peer;
     mu_list from_any;
+    mu_list in_peers_order; /* these two are for transfers alone */
+    mu_list in_order;
     mu_frame frame;
+    mu_match_key key;
     uint64_t ticket;
     int peer;
     int size_class;
@@ -29,10 +32,13 @@ typedef struct mu_arrival {
 
 enum { MU_ARRIVAL_CLASSES = 16 };
 
-/* Each frame is in both maps, as a receive may name its sender or not. */
+/* Each frame is in both maps, as a receive may name its sender or not. For one that names no tag,
+ * transfers are also listed in the order in which they came. */
 typedef struct mu_arrivals {
     mu_queue_map from_peer;
     mu_queue_map from_any;
+    mu_queue_map peers_order; /* by sender */
+    mu_list order;
     mu_list spare[MU_ARRIVAL_CLASSES];
 } mu_arrivals;
 
@@ -43,8 +49,13 @@ void mu_arrivals_free(mu_arrivals *arrivals);
 mu_arrival *mu_arrivals_keep(mu_arrivals *arrivals, mu_match_key key, int peer,
                              const mu_frame *frame, const void *payload);
 
+#define MU_ANY_TAG_KEY mu_match_key_of(MU_CONTEXT_TRANSFER, MUSTER_ANY_TAG)
+mu_arrival *mu_arrivals_find_any_tag(mu_arrivals *arrivals, int peer);
+
 /* The earliest with this key from `peer`, which may be MUSTER_ANY_RANK; else NULL. */
 static inline mu_arrival *mu_arrivals_find(mu_arrivals *arrivals, mu_match_key key, int peer) {
+    if (MU_UNLIKELY(key == MU_ANY_TAG_KEY))
+        return mu_arrivals_find_any_tag(arrivals, peer);
     if (peer == MUSTER_ANY_RANK) {
         const mu_keyed_queue *queue = mu_queue_map_find(&arrivals->from_any, key);
         return queue ? MU_CONTAINER(queue->first, mu_arrival, from_any) : NULL;
@@ -54,6 +65,6 @@ static inline mu_arrival *mu_arrivals_find(mu_arrivals *arrivals, mu_match_key k
     return queue ? MU_CONTAINER(queue->first, mu_arrival, from_peer) : NULL;
 }
 
-void mu_arrivals_discard(mu_arrivals *arrivals, mu_match_key key, mu_arrival *arrival);
+void mu_arrivals_discard(mu_arrivals *arrivals, mu_arrival *arrival);
 
 #endif

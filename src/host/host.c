@@ -246,8 +246,10 @@ static void submit_transfer(mu_host *host, mu_op *op) {
     }
     if (sends)
         mu_match_send(host->match, message);
-    else
+    else if (MU_LIKELY(op->signature.kind == MU_RECV))
         mu_match_recv(host->match, message);
+    else
+        mu_match_peek(host->match, message);
 }
 
 void mu_host_submit(mu_host *host, mu_op *op) {

@@ -28,6 +28,8 @@ struct mu_match {
     mu_health *health;
     size_t full_credit;
     bool started;
+    bool has_had_any_tag;
+    mu_list peeks;          /* that have found nothing yet; at most one for each thread */
     mu_list held_back;      /* device receives that were posted before the start */
     mu_queue_map from_peer; /* receives that nothing has matched, and that name their sender */
     mu_queue_map from_any;  /* those that do not */
@@ -45,6 +47,7 @@ mu_match *mu_match_create(mu_ledger *ledger, mu_health *health) {
     match->health = health;
     match->full_credit = MU_MIN(MU_MAX(CREDIT_FOR_ALL / ledger->size, LEAST_CREDIT), MOST_CREDIT);
     mu_list_init(&match->held_back);
+    mu_list_init(&match->peeks);
     mu_list_init(&match->stalled);
     mu_arrivals_init(&match->arrivals);
     for (peer_state *peer = match->peers; peer < match->peers + ledger->size; peer++) {
@@ -81,6 +84,10 @@ static mu_message *message_at(mu_list *node) {
     return MU_CONTAINER(node, mu_message, link);
 }
 
+static muster_envelope envelope_of(const mu_signature *sent, int sender) {
+    return (muster_envelope){sent->count, sent->dtype, sender, sent->tag};
+}
+
 void mu_match_finish(mu_message *message) {
     mu_op *op = message->op;
     mu_message_set_finished(message);
@@ -88,6 +95,8 @@ void mu_match_finish(mu_message *message) {
         return;
     if (op->source)
         *op->source = message->peer;
+    if (op->envelope)
+        *op->envelope = envelope_of(&op->signature, message->peer);
     if (message->context == MU_CONTEXT_DEVICE && op->ledger->device.matched)
         op->ledger->device.matched(op->ledger->device.self, op);
     mu_ledger_finish_part(op);
@@ -200,7 +209,21 @@ static MU_COLD void report_step_mismatch(mu_match *match, const mu_message *mess
     mu_fail_pair_mismatch(op, message->peer, &sent, &expected);
 }
 
-/* Shortens a receive that accepts fewer elements to what was sent. */
+/* Fills in what a receive has left open. False if it does not fit the message even so. */
+static MU_NEVER_INLINE bool adapt(mu_message *message, const mu_frame *frame) {
+    mu_op *op = message->op;
+    const mu_signature *sent = &frame->signature;
+    bool fits = op->accepts_fewer ? frame->size <= message->bytes : frame->size == message->bytes;
+    if (op->signature.tag == MUSTER_ANY_TAG)
+        op->signature.tag = sent->tag;
+    if (message->context != MU_CONTEXT_TRANSFER || !fits || sent->dtype != op->signature.dtype)
+        return false;
+    message->bytes = frame->size;
+    op->signature.count = frame->size / mu_op_element_size(op);
+    mu_ledger_amend(op);
+    return true;
+}
+
 static inline bool agrees(mu_match *match, mu_message *message, const mu_frame *frame) {
     const mu_signature *sent = &frame->signature;
     const mu_signature *expected = &message->op->signature;
@@ -214,11 +237,8 @@ static inline bool agrees(mu_match *match, mu_message *message, const mu_frame *
     if (same_size && sent->count == expected->count && sent->dtype == expected->dtype &&
         sent->tag == expected->tag && sent->digest == expected->digest)
         return true;
-    if (message->op->accepts_fewer && sent->dtype == expected->dtype &&
-        frame->size < message->bytes) {
-        message->bytes = frame->size;
+    if (adapt(message, frame))
         return true;
-    }
     mu_fail_pair_mismatch(message->op, message->peer, sent, expected);
     return false;
 }
@@ -256,9 +276,10 @@ void mu_match_recv(mu_match *match, mu_message *message) {
     }
     mu_match_key key = key_of(match, message->context, &message->op->signature);
     mu_arrival *arrival = mu_arrivals_find(&match->arrivals, key, message->peer);
+    match->has_had_any_tag |= key == MU_ANY_TAG_KEY;
     if (arrival) {
         pair_up(match, message, arrival->peer, &arrival->frame, arrival->payload, arrival->ticket);
-        mu_arrivals_discard(&match->arrivals, key, arrival);
+        mu_arrivals_discard(&match->arrivals, arrival);
     } else if (message->peer == MUSTER_ANY_RANK) {
         enqueue(match, &match->from_any, key, message);
     } else {
@@ -276,27 +297,66 @@ void mu_match_start(mu_match *match) {
     }
 }
 
-static bool was_posted_before(const mu_keyed_queue *one, const mu_keyed_queue *other) {
-    return !other || message_at(one->first)->op->record < message_at(other->first)->op->record;
+typedef struct candidate {
+    mu_queue_map *map;
+    mu_keyed_queue *queue;
+} candidate;
+
+static inline void keep_earlier(candidate *best, mu_queue_map *map, uint64_t key) {
+    mu_keyed_queue *queue = mu_queue_map_find(map, key);
+    if (queue && (!best->queue || message_at(queue->first)->op->record <
+                                      message_at(best->queue->first)->op->record))
+        *best = (candidate){map, queue};
 }
 
-/* Of a receive from this peer and one from any, the one that was posted first. */
-static mu_message *take_receive(mu_match *match, mu_match_key key, int rank) {
-    mu_keyed_queue *named = mu_queue_map_find(&match->from_peer, mu_match_key_from(key, rank));
-    mu_keyed_queue *any = mu_queue_map_find(&match->from_any, key);
-    bool takes_any = any && was_posted_before(any, named);
-    mu_keyed_queue *queue = takes_any ? any : named;
-    if (!queue)
+/* Of the receives that fit, whatever they leave open, the one that was posted first. */
+static mu_message *take_receive(mu_match *match, mu_match_key key, const mu_frame *frame,
+                                int rank) {
+    candidate best = {NULL, NULL};
+    keep_earlier(&best, &match->from_peer, mu_match_key_from(key, rank));
+    keep_earlier(&best, &match->from_any, key);
+    if (MU_UNLIKELY(match->has_had_any_tag) && frame->context == MU_CONTEXT_TRANSFER) {
+        keep_earlier(&best, &match->from_peer, mu_match_key_from(MU_ANY_TAG_KEY, rank));
+        keep_earlier(&best, &match->from_any, MU_ANY_TAG_KEY);
+    }
+    if (!best.queue)
         return NULL;
-    mu_list *node = queue->first;
-    mu_queue_map_remove(takes_any ? &match->from_any : &match->from_peer, queue, node);
+    mu_list *node = best.queue->first;
+    mu_queue_map_remove(best.map, best.queue, node);
     return message_at(node);
 }
+
+/* ---- Peeking ---- */
+
+static bool try_peek(mu_match *match, mu_message *peek, bool queued) {
+    mu_op *op = peek->op;
+    mu_match_key key = mu_match_key_of(MU_CONTEXT_TRANSFER, op->signature.tag);
+    const mu_arrival *arrival = mu_arrivals_find(&match->arrivals, key, peek->peer);
+    if (!arrival)
+        return false;
+    if (queued)
+        mu_list_remove(&peek->link);
+    if (op->envelope)
+        *op->envelope = envelope_of(&arrival->frame.signature, arrival->peer);
+    mu_message_set_finished(peek);
+    if (op->parts > 0)
+        mu_ledger_finish_part(op);
+    else
+        mu_ledger_wake(match->ledger);
+    return true;
+}
+
+void mu_match_peek(mu_match *match, mu_message *message) {
+    if (!try_peek(match, message, false))
+        mu_list_append(&match->peeks, &message->link);
+}
+
+/* ---- Delivering ---- */
 
 static bool deliver_message(mu_match *match, int rank, const mu_frame *frame, const void *payload) {
     uint64_t ticket = frame->type == MU_FRAME_OFFER ? ++match->peers[rank].offers_received : 0;
     mu_match_key key = key_of(match, frame->context, &frame->signature);
-    mu_message *message = take_receive(match, key, rank);
+    mu_message *message = take_receive(match, key, frame, rank);
     if (message) {
         bool keep_going = message->op->has_handle || message->context == MU_CONTEXT_DEVICE;
         pair_up(match, message, rank, frame, payload, ticket);
@@ -308,6 +368,9 @@ static bool deliver_message(mu_match *match, int rank, const mu_frame *frame, co
         return false;
     }
     arrival->ticket = ticket;
+    MU_LIST_EACH(node, &match->peeks) {
+        try_peek(match, message_at(node), true);
+    }
     return true;
 }
 

@@ -24,6 +24,9 @@ void mu_match_start(mu_match *match);
  * unless it is a step of a collective, its part of the operation is finished. */
 void mu_match_send(mu_match *match, mu_message *message);
 void mu_match_recv(mu_match *match, mu_message *message);
+/* It is over when a message has come that no receive has taken. One whose operation was never
+ * posted may be given up, by removing its link while the group is intact. */
+void mu_match_peek(mu_match *match, mu_message *message);
 /* Retries what found no room on a wire. */
 bool mu_match_poll(mu_match *match);
 

@@ -146,6 +146,12 @@ void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns) {
         mu_ledger_set_timeout(child, timeout_ns);
 }
 
+void mu_ledger_amend(const mu_op *op) {
+    mu_record *record = record_of(op);
+    if (record)
+        record->signature = op->signature;
+}
+
 static void set_state(mu_op *op, mu_op_state state) {
     atomic_store_explicit(&op->state, state, memory_order_release);
 }

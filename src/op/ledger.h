@@ -196,6 +196,8 @@ void mu_ledger_post(mu_ledger *ledger, mu_op *op, int parts);
 void mu_ledger_stamp(mu_op *op);
 /* Starts a pending operation's time anew, and that of its children. */
 void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns);
+/* Matching has changed a receive's signature. */
+void mu_ledger_amend(const mu_op *op);
 /* Marks a device operation as on its stream. Does nothing to one that is over. */
 void mu_ledger_mark_submitted(mu_op *op);
 /* The last part to finish makes the operation done. Does nothing to one that has failed. Unless the

@@ -33,7 +33,8 @@ static inline void mu_message_set_finished(mu_message *message) {
 }
 
 struct muster_work {
-    /* The call. Fixed once posted, except that matching replaces MUSTER_ANY_RANK. */
+    /* The call. Fixed once posted, except that matching replaces MUSTER_ANY_RANK and
+     * MUSTER_ANY_TAG, and lowers the count of a receive that accepts fewer. */
     mu_signature signature;
     int peer;
     bool has_handle;
@@ -45,6 +46,7 @@ struct muster_work {
     size_t *in_starts;
     size_t *out_starts;
     int *source;
+    muster_envelope *envelope;
     void *stream;
 
     /* A batch or a coalesced list is a parent with one ordinary operation for each entry. It holds

@@ -3,13 +3,24 @@
 #include <inttypes.h>
 
 const mu_dtype_info mu_dtypes[MU_DTYPE_COUNT] = {
-    [MUSTER_I8] = {"i8", 1, false},        [MUSTER_U8] = {"u8", 1, false},
-    [MUSTER_I16] = {"i16", 2, false},      [MUSTER_I32] = {"i32", 4, false},
-    [MUSTER_U32] = {"u32", 4, false},      [MUSTER_I64] = {"i64", 8, false},
-    [MUSTER_U64] = {"u64", 8, false},      [MUSTER_F16] = {"f16", 2, true},
-    [MUSTER_BF16] = {"bf16", 2, true},     [MUSTER_F32] = {"f32", 4, true},
-    [MUSTER_F64] = {"f64", 8, true},       [MUSTER_F8E4M3] = {"f8e4m3", 1, true},
-    [MUSTER_F8E5M2] = {"f8e5m2", 1, true}, [MUSTER_BOOL] = {"bool", 1, false},
+    [MUSTER_I8] = {"i8", 1, false, 1},
+    [MUSTER_U8] = {"u8", 1, false, 1},
+    [MUSTER_I16] = {"i16", 2, false, 2},
+    [MUSTER_I32] = {"i32", 4, false, 4},
+    [MUSTER_U32] = {"u32", 4, false, 4},
+    [MUSTER_I64] = {"i64", 8, false, 8},
+    [MUSTER_U64] = {"u64", 8, false, 8},
+    [MUSTER_F16] = {"f16", 2, true, 2},
+    [MUSTER_BF16] = {"bf16", 2, true, 2},
+    [MUSTER_F32] = {"f32", 4, true, 4},
+    [MUSTER_F64] = {"f64", 8, true, 8},
+    [MUSTER_F8E4M3] = {"f8e4m3", 1, true, 1},
+    [MUSTER_F8E5M2] = {"f8e5m2", 1, true, 1},
+    [MUSTER_BOOL] = {"bool", 1, false, 1},
+    [MUSTER_I32_LOC] = {"i32_loc", sizeof(muster_i32_loc), false, _Alignof(muster_i32_loc)},
+    [MUSTER_I64_LOC] = {"i64_loc", sizeof(muster_i64_loc), false, _Alignof(muster_i64_loc)},
+    [MUSTER_F32_LOC] = {"f32_loc", sizeof(muster_f32_loc), true, _Alignof(muster_f32_loc)},
+    [MUSTER_F64_LOC] = {"f64_loc", sizeof(muster_f64_loc), true, _Alignof(muster_f64_loc)},
 };
 
 size_t muster_dtype_size(muster_dtype dtype) {
@@ -46,7 +57,9 @@ void mu_text_add_call(mu_text *text, const mu_signature *signature, uint64_t seq
         mu_text_add(text, " from any rank");
     else
         mu_text_add(text, " %s rank %d", signature->kind == MU_SEND ? "to" : "from", peer);
-    if (signature->tag != 0)
+    if (signature->tag == MUSTER_ANY_TAG)
+        mu_text_add(text, " (any tag)");
+    else if (signature->tag != 0)
         mu_text_add(text, " (tag %d)", signature->tag);
 }
 

@@ -10,6 +10,7 @@
 typedef enum mu_kind {
     MU_SEND,
     MU_RECV,
+    MU_PEEK,
     MU_BARRIER,
     MU_BROADCAST,
     MU_ALL_REDUCE,
@@ -19,6 +20,8 @@ typedef enum mu_kind {
     MU_GATHER,
     MU_SCATTER,
     MU_ALL_TO_ALL,
+    MU_SCAN,
+    MU_EXCLUSIVE_SCAN,
     MU_SPLIT,
     MU_GROW,
     MU_ADMIT,
@@ -58,6 +61,7 @@ typedef struct mu_kind_info {
 static const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
     [MU_SEND] = {"send", false, false, MU_ONE, MU_NONE},
     [MU_RECV] = {"recv", false, false, MU_NONE, MU_ONE},
+    [MU_PEEK] = {"peek", false, false, MU_NONE, MU_NONE},
     [MU_BARRIER] = {"barrier", true, false, MU_NONE, MU_NONE},
     [MU_BROADCAST] = {"broadcast", true, false, MU_ONE_AT_ROOT, MU_ONE},
     [MU_ALL_REDUCE] = {"all_reduce", true, true, MU_ONE, MU_ONE},
@@ -67,6 +71,8 @@ static const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
     [MU_GATHER] = {"gather", true, false, MU_ONE, MU_EACH_AT_ROOT},
     [MU_SCATTER] = {"scatter", true, false, MU_EACH_AT_ROOT, MU_ONE},
     [MU_ALL_TO_ALL] = {"all_to_all", true, false, MU_EACH, MU_EACH},
+    [MU_SCAN] = {"scan", true, true, MU_ONE, MU_ONE},
+    [MU_EXCLUSIVE_SCAN] = {"exclusive_scan", true, true, MU_ONE, MU_ONE},
     [MU_SPLIT] = {"split", true, false, MU_NONE, MU_NONE},
     [MU_GROW] = {"grow", true, false, MU_NONE, MU_NONE},
     [MU_ADMIT] = {"admit", true, false, MU_NONE, MU_NONE},
@@ -76,16 +82,21 @@ static const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
     [MU_OPEN] = {"open", false, false, MU_NONE, MU_NONE},
 };
 
-#define MU_DTYPE_COUNT (MUSTER_BOOL + 1)
+#define MU_DTYPE_COUNT (MUSTER_F64_LOC + 1)
 #define MU_OP_COUNT (MUSTER_BXOR + 1)
 
 typedef struct mu_dtype_info {
     const char *name;
     uint8_t size;
     bool floating;
+    uint8_t alignment;
 } mu_dtype_info;
 
 extern const mu_dtype_info mu_dtypes[MU_DTYPE_COUNT];
+
+static inline bool mu_dtype_is_located(muster_dtype dtype) {
+    return dtype >= MUSTER_I32_LOC;
+}
 
 enum { MU_ON_DEVICE = 1, MU_UNEVEN = 2, MU_REGISTERED_IN = 4, MU_REGISTERED_OUT = 8 };
 #define MU_REGISTERED (MU_REGISTERED_IN | MU_REGISTERED_OUT)
@@ -117,7 +128,11 @@ static inline bool mu_kind_grows(mu_kind kind) {
 }
 
 static inline bool mu_kind_is_transfer(mu_kind kind) {
-    return kind == MU_SEND || kind == MU_RECV;
+    return kind == MU_SEND || kind == MU_RECV || kind == MU_PEEK;
+}
+
+static inline bool mu_kind_scans(mu_kind kind) {
+    return kind == MU_SCAN || kind == MU_EXCLUSIVE_SCAN;
 }
 
 /* For signatures from another process, before their fields index a table. */

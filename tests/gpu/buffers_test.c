@@ -26,6 +26,21 @@ GPU_TEST_ONCE(a_buffer_on_another_gpu_is_refused, 1) {
     CHECK_OK(muster_group_close(group));
 }
 
+GPU_TEST_ONCE(calls_that_only_the_host_has_are_refused_by_name, 1) {
+    muster_group *group = gpu_open();
+    int32_t *number = gpu_number(1);
+    int32_t sum = 3;
+    CHECK_ERROR(muster_scan(group, number, number, 1, MUSTER_I32, MUSTER_SUM, NULL),
+                MUSTER_ERR_UNSUPPORTED, "a GPU has no scan");
+    CHECK_ERROR(muster_all_reduce(group, number, number, 0, MUSTER_F32_LOC, MUSTER_MIN, NULL),
+                MUSTER_ERR_UNSUPPORTED, "a GPU has no f32_loc");
+    CHECK_ERROR(muster_recv(group, number, 1, MUSTER_I32, 0, MUSTER_CALL(.tag = MUSTER_ANY_TAG)),
+                MUSTER_ERR_UNSUPPORTED, "any tag");
+    CHECK_OK(muster_scan(group, &sum, &sum, 1, MUSTER_I32, MUSTER_SUM,
+                         MUSTER_CALL(.flags = MUSTER_HOST_BUFFERS)));
+    CHECK_OK(muster_group_close(group));
+}
+
 enum { COUNT = 1024 };
 
 static muster_status sum_and_close(muster_group *group, int32_t *data) {

@@ -35,6 +35,8 @@ add_test_without_ucx(model_sequences 2 on_4_ranks)
 add_test_without_ucx(network_wire 0 a_send mid_collective lets_go)
 
 add_spread_test(transfers_matching 1)
+add_spread_test(transfers_wildcards 1 next_receive first_receive as_it_ends)
+add_spread_test(collectives_scans 2)
 add_spread_test(transfers_progress 1)
 add_spread_test(transfers_scaling 1 early_sends)
 add_spread_test(collectives_mismatch 1)

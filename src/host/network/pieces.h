@@ -11,6 +11,11 @@ void mu_collect_at_relays(mu_run *run);
 void mu_collect_at_owners(mu_run *run);
 void mu_collect_fold(mu_run *run);
 
+/* scan.c, in place of the functions of stages.c */
+void mu_scan_plan(mu_run *run);
+void mu_scan_lay_out(mu_run *run, mu_arena *arena);
+bool mu_scan_step(mu_run *run);
+
 /* ---- Pieces ---- */
 
 static inline bool is_sliced(const mu_op *op) {

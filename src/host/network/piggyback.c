@@ -47,7 +47,7 @@ bool mu_piggyback_choose(mu_run *run) {
         return true;
     size_t size =
         kind->reduces ? mu_partial_size(signature->dtype, signature->op) : mu_op_element_size(op);
-    if (whole_count(run) > most_carried(run) / size / rows)
+    if (mu_kind_scans(signature->kind) || whole_count(run) > most_carried(run) / size / rows)
         return false;
     if (kind->reduces)
         *piggyback = (mu_piggyback){

@@ -134,6 +134,10 @@ size_t mu_stages_most_messages(const mu_placement *placement) {
 void mu_stages_plan(mu_run *run) {
     const mu_op *op = run->op;
     mu_kind kind = op->signature.kind;
+    if (mu_kind_scans(kind)) {
+        mu_scan_plan(run);
+        return;
+    }
     size_t size = mu_kinds[kind].reduces ? partial_size(run) : mu_op_element_size(op);
     size_t bytes =
         MU_MIN(MU_MAX(ROUND_BYTES / run->placement->size, SMALLEST_CHUNK), LARGEST_CHUNK);
@@ -157,12 +161,16 @@ void mu_stages_lay_out(mu_run *run, mu_arena *arena) {
     if (op->signature.kind == MU_ALL_TO_ALL && op->in == op->out)
         stages->relayed =
             mu_arena_take(arena, placement->size * stages->chunk * mu_op_element_size(op));
-    if (mu_kinds[op->signature.kind].reduces)
+    if (mu_kind_scans(op->signature.kind))
+        mu_scan_lay_out(run, arena);
+    else if (mu_kinds[op->signature.kind].reduces)
         mu_collect_lay_out(run, arena);
 }
 
 bool mu_stages_step(mu_run *run) {
     mu_stages *stages = &run->stages;
+    if (mu_kind_scans(run->op->signature.kind))
+        return mu_scan_step(run);
     if (stages->stage > 0 && stages->list[stages->stage - 1].finish)
         stages->list[stages->stage - 1].finish(run);
     if (!stages->list[stages->stage].post) {

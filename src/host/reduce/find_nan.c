@@ -1,5 +1,4 @@
-#include "host/reduce/reduce.h"
-#include "op/signature.h"
+#include "host/reduce/kernels.h"
 
 /* With the sign cleared, every greater bit pattern is a NaN. */
 static const uint64_t last_number[MU_DTYPE_COUNT] = {
@@ -28,6 +27,8 @@ static bool stride_has_nan(const char *data, nan_test test) {
 }
 
 size_t mu_find_nan(const void *data, size_t count, muster_dtype dtype) {
+    if (mu_dtype_is_located(dtype))
+        return mu_located_find_nan(data, count, dtype);
     if (!last_number[dtype])
         return count;
     size_t size = mu_dtypes[dtype].size;

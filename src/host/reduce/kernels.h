@@ -36,6 +36,10 @@ typedef struct mu_kernel {
     bool copies_lone_source;
 } mu_kernel;
 
+/* located.c, for the types that carry a location. */
+mu_reducer *mu_located_reducer(muster_dtype dtype, muster_op op);
+size_t mu_located_find_nan(const void *data, size_t count, muster_dtype dtype);
+
 void mu_kernel_run(const mu_reduction *reduction, const mu_kernel *kernel);
 /* The result is the first source. */
 void mu_reduction_copy(const mu_reduction *reduction, size_t bytes);

@@ -23,6 +23,8 @@ const mu_kernel_set *mu_kernels_best(void) {
 mu_reducer *mu_reducer_for(muster_dtype dtype, muster_op op) {
     if ((unsigned)dtype >= MU_DTYPE_COUNT || (unsigned)op >= MU_OP_COUNT)
         return NULL;
+    if (MU_UNLIKELY(mu_dtype_is_located(dtype)))
+        return mu_located_reducer(dtype, op);
     return mu_kernels_best()->reducers[dtype][op];
 }
 

@@ -159,7 +159,7 @@ void mu_kernels_reduce_stage(const mu_kernel_set *set, const mu_reduction *reduc
 
 void mu_reduce_stage(const mu_reduction *reduction, muster_dtype dtype, muster_op op,
                      mu_stage stage) {
-    if (stage == MU_ELEMENTS_TO_ELEMENTS)
+    if (stage == MU_ELEMENTS_TO_ELEMENTS || mu_dtype_is_located(dtype))
         mu_reducer_for(dtype, op)(reduction);
     else
         mu_kernels_reduce_stage(mu_kernels_best(), reduction, dtype, op, stage);

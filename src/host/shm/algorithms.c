@@ -182,6 +182,21 @@ static void take_reduced_whole(mu_shm_coll *coll) {
     reduce_sources(coll, piece.count, coll->op->out + piece.start, NULL, streams_output(coll));
 }
 
+static void take_scanned(mu_shm_coll *coll) {
+    mu_block piece = own_piece(coll);
+    int count = coll->index + (coll->op->signature.kind == MU_SCAN);
+    if (piece.count == 0 || count == 0)
+        return;
+    for (int index = 0; index < count; index++)
+        coll->sources[index] = mu_shm_coll_slot(coll, index, 0);
+    coll->sources[coll->index] = coll->op->in + piece.start;
+    mu_reducer_for(coll->op->signature.dtype, coll->op->signature.op)(
+        &(mu_reduction){.sources = coll->sources,
+                        .source_count = count,
+                        .count = piece.count / coll->element_size,
+                        .out = coll->op->out + piece.start});
+}
+
 /* ---- A block for each rank: the scatters and all_to_all ---- */
 
 static void plan_block_per_rank(mu_shm_coll *coll) {
@@ -330,6 +345,8 @@ static const mu_algorithm by_kind[MU_KIND_COUNT] = {
     [MU_BROADCAST] = {plan_broadcast, put_own_block, take_broadcast},
     [MU_ALL_REDUCE] = {plan_one_block, put_own_block, take_reduced_whole},
     [MU_REDUCE] = {plan_one_block, put_own_block, take_reduced_whole},
+    [MU_SCAN] = {plan_one_block, put_own_block, take_scanned},
+    [MU_EXCLUSIVE_SCAN] = {plan_one_block, put_own_block, take_scanned},
     [MU_ALL_GATHER] = {plan_one_block, put_own_block, take_gathered},
     [MU_GATHER] = {plan_one_block, put_own_block, take_gathered},
     [MU_REDUCE_SCATTER] = {plan_block_per_rank, put_block_per_rank, take_reduced_block},
