@@ -154,6 +154,7 @@ int64_t mu_control_step(mu_control *control) {
 void mu_control_close(mu_control *control, uint64_t collectives) {
     control->closed = true;
     mu_members_leave(control, collectives);
+    mu_links_review_held(control);
     mu_links_flood(control, &(mu_note){.type = MU_NOTE_PING});
     control->links.farewell_serial = control->node->serial;
 }

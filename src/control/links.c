@@ -168,6 +168,16 @@ static void release_held(mu_control *control, mu_link *link) {
     mu_buffer_free(&held);
 }
 
+void mu_links_review_held(mu_control *control) {
+    mu_note_header header;
+    mu_note note;
+    for (size_t i = 0; i < control->links.map.count && control->links.held_count > 0; i++) {
+        const mu_link *link = mu_link_at(&control->links, i);
+        for (size_t at = 0; mu_next_note(&link->held, &at, &header, &note);)
+            mu_members_hear_after_close(control->node, link->peer->process, control->rank, note);
+    }
+}
+
 int64_t mu_links_step(mu_control *control) {
     mu_links *links = &control->links;
     if (links->held_count == 0 && links->deaths_seen == control->node->deaths)

@@ -39,6 +39,8 @@ void mu_links_drop(mu_control *control, int rank);
 /* Whether the other ends have received the farewell, or have fallen silent. */
 bool mu_links_are_drained(const mu_control *control);
 
+/* When the group closes, passes what is held to mu_members_hear_after_close. */
+void mu_links_review_held(mu_control *control);
 void mu_links_receive(mu_control *control, mu_peer *peer, mu_route route, mu_note *note);
 int64_t mu_links_step(mu_control *control);
 void mu_links_free(mu_control *control);

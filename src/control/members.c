@@ -65,6 +65,7 @@ static bool record(mu_control *control, const mu_gone *gone) {
     control->members.any_gone = true;
     if (gone->rank == control->rank) {
         control->members.own = gone->standing;
+        control->members.own_loss = gone->loss;
         return true;
     }
     mu_gone_member *member =
@@ -141,10 +142,32 @@ void mu_members_declare_lost(mu_control *control, int rank, mu_loss loss, int64_
 }
 
 void mu_members_inherit(mu_control *child, const mu_control *parent) {
+    if (parent->members.own == MU_LOST && parent->members.own_loss == MU_FELL_SILENT)
+        lose_process(child, parent->node->process, &(mu_gone){.loss = MU_FELL_SILENT});
     for (size_t i = 0; i < parent->members.gone.count; i++) {
         const mu_gone *gone = &((mu_gone_member *)mu_map_at(&parent->members.gone, i))->gone;
         if (gone->standing == MU_LOST && (gone->loss == MU_DIED || gone->loss == MU_FELL_SILENT))
             lose_process(child, parent->peers[gone->rank].process, gone);
+    }
+}
+
+static bool listens_to(const mu_control *control, uint64_t process) {
+    for (int rank = 0; rank < control->size; rank++) {
+        if (control->peers[rank].pid != 0 && control->peers[rank].process == process)
+            return mu_members_standing(control, rank) != MU_LOST;
+    }
+    return false;
+}
+
+void mu_members_hear_after_close(mu_node *node, uint64_t sender, int own_rank, mu_note note) {
+    mu_gone gone;
+    if (note.type != MU_NOTE_GONE || !mu_note_take(&note, &gone, sizeof gone) ||
+        gone.rank != own_rank || gone.standing != MU_LOST || gone.loss != MU_FELL_SILENT)
+        return;
+    MU_LIST_EACH(item, &node->groups) {
+        mu_control *control = mu_control_at(item);
+        if (mu_liveness_was_stopped(control) && listens_to(control, sender))
+            lose_process(control, node->process, &(mu_gone){.loss = MU_FELL_SILENT});
     }
 }
 

@@ -44,6 +44,7 @@ typedef struct mu_gone_member {
 typedef struct mu_membership {
     mu_map gone; /* of the other ranks */
     mu_standing own;
+    mu_loss own_loss;      /* if it is lost */
     _Atomic bool any_gone; /* for readers without the lock */
     uint64_t own_collectives;
     int lowest;    /* all below it are gone */
@@ -74,6 +75,9 @@ void mu_members_leave(mu_control *control, uint64_t collectives);
 mu_farewell mu_members_farewell(const mu_control *control);
 
 bool mu_members_is_farewell(const mu_note *note);
+/* For a note to a rank that has closed its group. One that wakes can finish a split and close the
+ * parent before it reads that it was put out, and must not then go on in the child. */
+void mu_members_hear_after_close(mu_node *node, uint64_t sender, int own_rank, mu_note note);
 bool mu_members_receive(mu_control *control, mu_note *note);
 /* Keeps a link to the next rank present, so that those present stay connected and watched. */
 int64_t mu_members_step(mu_control *control);

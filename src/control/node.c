@@ -135,6 +135,8 @@ bool mu_node_deliver(mu_node *node, mu_peer *peer, const mu_note_header *header,
     endpoint_entry *entry = mu_map_find(&node->endpoints, header->route.to_endpoint);
     if (note->type == MU_NOTE_PING)
         return true;
+    if (!entry || (entry->control && entry->control->closed))
+        mu_members_hear_after_close(node, peer->process, header->route.to_rank, *note);
     if (!entry) /* ranks that were linked to it before have had its farewell */
         return (note->type != MU_NOTE_LINK && note->type != MU_NOTE_JOIN) ||
                answer_for_closed(node, peer, header->route);

@@ -113,13 +113,15 @@ void sim_check_release(const sim_member *member) {
     }
 }
 
-/* Giving up is right only if too few healthy ranks are left. */
+/* Giving up is right only if too few healthy ranks are left. A joiner that was not admitted, and
+ * applies again, was never one of them. */
 void sim_check_giving_up(const sim_member *member, int min_size, const char *reason) {
     sim_process *process = member->actor->process;
     int healthy = 0;
     for (int rank = 0; rank < member->group->size; rank++)
         healthy += !process_at(member->group, rank)->is_excused &&
-                   !(sim_actor_at(member->group, rank)->finished_in);
+                   !sim_actor_at(member->group, rank)->finished_in &&
+                   sim_actor_at(member->group, rank)->state != SIM_APPLYING;
     if (!process->is_excused && healthy >= min_size)
         sim_report(SIM_LEFT_BEHIND, "healthy actor %d cannot go on: %s", member->actor->index,
                    reason);

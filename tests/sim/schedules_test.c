@@ -32,6 +32,13 @@ TEST(an_admitted_joiner_is_not_left_alone) {
     CHECK(result.votes && result.grows == 2);
 }
 
+/* Rank 0 is frozen in a split and put out. It wakes, finishes the split and closes the parent. */
+TEST(a_rank_that_wakes_into_a_child_stays_lost) {
+    sim_result result = sim_run(924506);
+    CHECK_EQ(result.breach, SIM_CLEAN);
+    CHECK(result.splits && result.losses);
+}
+
 TEST(a_seed_replays_its_run) {
     for (uint64_t seed = 1; seed <= 50; seed++) {
         uint64_t fingerprint = sim_run(seed).fingerprint;
