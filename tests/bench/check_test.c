@@ -4,6 +4,7 @@
 #include "network/namespaces.h"
 #include "trace/json.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -73,7 +74,14 @@ TEST(the_machine_that_lacks_ucx_is_named) {
     CHECK_EQ(count_pieces(report, ": without UCX"), 1);
 }
 
-static json parse(const char *text) {
+/* Shows stderr only if the command ends with another status. */
+static json run_for_json(int status, const char *line) {
+    char script[1024];
+    setenv("FOLDER", test_folder(), 1);
+    snprintf(script, sizeof script,
+             "%s 2>\"$FOLDER/stderr\"; s=$?; [ $s = %d ] || cat \"$FOLDER/stderr\"; exit $s", line,
+             status);
+    const char *text = run_command(status, script);
     json report;
     const char *fault = json_check(text, strlen(text), &report);
     if (fault)
@@ -105,13 +113,19 @@ static int find_finding(json report, const char *level, const char *text) {
     return -1;
 }
 
+#ifdef __SANITIZE_THREAD__
+enum { GPUS = 3 }; /* a whole node would take it many seconds */
+#else
+enum { GPUS = 8 };
+#endif
+
 /* The other links take microseconds, and all that matters is that most of them beat its 100 ms.
  * With this NCCL, the check would fail if it used up the node's multicast slots itself. */
-TEST(a_node_of_8_gpus_passes_and_its_slow_link_is_named) {
-    setenv("FOLDER", test_folder(), 1);
-    json report = parse(run_command(0, "STAND_IN_NODE=\"$FOLDER/node\" STAND_IN_NCCL_VERSION=22902 "
-                                       "STAND_IN_SLOW_FROM=2 STAND_IN_SLOW_TO=1 muster check -n 8 "
-                                       "--size 4K --json 2>/dev/null"));
+TEST(a_node_of_gpus_passes_and_its_slow_link_is_named) {
+    setenv("GPUS", (char[]){'0' + GPUS, '\0'}, 1);
+    json report = run_for_json(0, "STAND_IN_NODE=\"$FOLDER/node\" STAND_IN_NCCL_VERSION=22902 "
+                                  "STAND_IN_SLOW_FROM=2 STAND_IN_SLOW_TO=1 muster check -n $GPUS "
+                                  "--size 4K --json");
     json links = json_member(report, "links");
     int count = 0;
     for (json link = {0}; (link = json_next(links, link)).start; count++) {
@@ -119,23 +133,23 @@ TEST(a_node_of_8_gpus_passes_and_its_slow_link_is_named) {
             integer_of(link, "to") == 1)
             CHECK(has(link, "slow", "true"));
     }
-    CHECK_EQ(count, 2 * 8 * 7);
+    CHECK_EQ(count, 2 * GPUS * (GPUS - 1));
     CHECK_EQ(find_finding(report, "warning", "slow gpu link from rank 2 (host"), 0);
     CHECK(has(report, "passed", "true"));
 }
 
 TEST(unsafe_and_differing_settings_reach_the_json_as_text) {
-    json report = parse(run_command(
+    json report = run_for_json(
         0,
         "NCCL_LAUNCH_ORDER_IMPLICIT=1 NCCL_P2P_DISABLE=0 ODD='a\"b\\c\n' muster run -n 2 -- sh -c "
-        "'[ $RANK = 0 ] || export NCCL_ALGO=\"$ODD\"; exec " CHECK_SMALL " --json' 2>/dev/null"));
+        "'[ $RANK = 0 ] || export NCCL_ALGO=\"$ODD\"; exec " CHECK_SMALL " --json'");
     CHECK_EQ(find_finding(report, "warning", "NCCL_LAUNCH_ORDER_IMPLICIT=1 forbids"), 0);
     CHECK_EQ(find_finding(report, "warning", "NCCL_ALGO is a\"b\\c\n, but on rank 0"), 1);
     CHECK_EQ(find_finding(report, "warning", "NCCL_P2P_DISABLE"), -1);
 }
 
 TEST(a_failure_is_json_too) {
-    json report = parse(run_command(1, "MUSTER_HOST_TRANSPORT=pigeon muster check --json 2>&-"));
+    json report = run_for_json(1, "MUSTER_HOST_TRANSPORT=pigeon muster check --json");
     CHECK(has(report, "passed", "false"));
     CHECK_EQ(find_finding(report, "problem", "pigeon"), 0);
 }
