@@ -407,6 +407,16 @@ muster_status muster_coalesce(muster_group *group, const muster_collective *coll
 muster_status muster_buffer_register(muster_group *group, void *data, size_t bytes);
 muster_status muster_buffer_deregister(muster_group *group, void *data);
 
+/* ---- Shared buffers ---- */
+
+/* Zeroed host memory, aligned to a page, that the other ranks of the machine read in place where
+ * they would otherwise get a copy. Any group may use it, and ranks may mix it with other memory.
+ * A forked child may read and write it, without the parent seeing that; pages that the child has
+ * not written go on showing the parent's changes. */
+muster_status muster_alloc(size_t bytes, void **data);
+/* Breaks any group in which a pending operation uses the memory. NULL is allowed. */
+void muster_free(void *data);
+
 /* ---- Work handles ----
  * A handle may be waited on any number of times, by any threads, until it is released. It keeps its
  * group's memory, also past the group's close. */

@@ -39,11 +39,15 @@ static void guard_forks(void) {
     pthread_atfork(lock_tracked, unlock_tracked, close_in_child);
 }
 
-int mu_fd_track(int fd) {
+void mu_fd_guard_forks(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_forks);
+}
+
+int mu_fd_track(int fd) {
     if (fd < 0 || fd >= MOST_DESCRIPTORS)
         return fd;
-    pthread_once(&once, guard_forks);
+    mu_fd_guard_forks();
     lock_tracked();
     tracked[fd / WORD_BITS] |= bit_of(fd);
     highest_tracked = fd > highest_tracked ? fd : highest_tracked;

@@ -16,5 +16,8 @@ static inline unsigned mu_fork_generation(void) {
 int mu_fd_track(int fd);
 /* Closes a descriptor, tracked or not, unless it is negative, and sets it to -1. Keeps errno. */
 void mu_fd_close(int *fd);
+/* For a module that opens descriptors under a lock which it also takes around a fork. It calls this
+ * before its own pthread_atfork, so that a fork takes the two locks in the same order. */
+void mu_fd_guard_forks(void);
 
 #endif

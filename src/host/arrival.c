@@ -44,7 +44,7 @@ static mu_arrival *allocate(mu_arrivals *arrivals, size_t bytes) {
 
 mu_arrival *mu_arrivals_keep(mu_arrivals *arrivals, mu_match_key key, int peer,
                              const mu_frame *frame, const void *payload) {
-    size_t bytes = frame->type == MU_FRAME_EAGER ? frame->size : 0;
+    size_t bytes = mu_frame_payload_bytes(frame);
     mu_arrival *arrival = allocate(arrivals, bytes);
     if (!arrival)
         return NULL;

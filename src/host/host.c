@@ -22,6 +22,7 @@ struct mu_host {
     mu_op *current;
     mu_shm_coll coll;
     mu_segment segment;
+    mu_views views;
     mu_sentinel sentinel;
     /* If the group spans machines, these take the place of `coll`. */
     mu_remote *remote;
@@ -167,13 +168,14 @@ muster_status mu_host_create(mu_ledger *ledger, mu_health *health, mu_host **hos
 
 muster_status mu_host_form(mu_host *host) {
     MU_TRY(mu_segment_join(&host->segment, host->ledger, host->health));
-    MU_TRY(mu_shm_coll_init(&host->coll, &host->segment, host->health));
+    MU_TRY(mu_views_init(&host->views, &host->segment, host->ledger));
+    MU_TRY(mu_shm_coll_init(&host->coll, &host->views, host->health));
     MU_TRY(mu_sentinel_start(&host->sentinel, &host->segment, host->health));
     if (host->segment.count < host->ledger->size) {
         MU_TRY(mu_collectives_create(host->ledger, host->health, host->match, &host->collectives));
         MU_TRY(mu_remote_create(host->ledger, host->health, host->match, &host->remote));
     }
-    host->channels = mu_channels_create(&host->segment, host->match);
+    host->channels = mu_channels_create(&host->views, host->match);
     return host->channels ? MUSTER_OK : mu_out_of_memory();
 }
 
@@ -216,6 +218,8 @@ muster_status mu_host_close(mu_host *host, int64_t deadline) {
     stop_running(host);
     mu_ledger_unlock(host->ledger);
     mu_sentinel_stop(&host->sentinel);
+    if (host->ledger->formed)
+        mu_views_close(&host->views, deadline);
     return status;
 }
 
@@ -227,6 +231,7 @@ void mu_host_destroy(mu_host *host) {
     mu_collectives_destroy(host->collectives);
     free(host->channels);
     mu_shm_coll_free(&host->coll);
+    mu_views_free(&host->views);
     mu_segment_free(&host->segment);
     mu_match_destroy(host->match);
     free(host);
@@ -275,4 +280,11 @@ const char *mu_host_transport(mu_host *host, int peer) {
     if (is_remote)
         return mu_remote_transport(host->remote, peer);
     return wire ? wire->name : "none";
+}
+
+uint64_t mu_host_reads_in_place(mu_host *host) {
+    mu_ledger_lock(host->ledger);
+    uint64_t reads = host->views.reads;
+    mu_ledger_unlock(host->ledger);
+    return reads;
 }

@@ -23,5 +23,7 @@ void mu_host_submit(mu_host *host, mu_op *op);
 void mu_host_poll(mu_host *host);
 /* For muster_group_transport. Without the lock, as it may load UCX. */
 const char *mu_host_transport(mu_host *host, int peer);
+/* How many operations have read a peer's buffer in place. */
+uint64_t mu_host_reads_in_place(mu_host *host);
 
 #endif

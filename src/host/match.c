@@ -156,12 +156,12 @@ void mu_match_send(mu_match *match, mu_message *message) {
         stall(match, peer, &peer->outbox, message);
 }
 
-static void start_pushing(mu_match *match, int rank, uint64_t ticket) {
+static void take_answer(mu_match *match, int rank, const mu_frame *answer) {
     mu_wire *wire = match->peers[rank].wire;
-    mu_list *node = mu_queue_map_take(&match->offered, offer_key(match, rank, ticket));
+    mu_list *node = mu_queue_map_take(&match->offered, offer_key(match, rank, answer->size));
     if (!node)
         return;
-    if (message_at(node)->bytes == 0)
+    if (message_at(node)->bytes == 0 || answer->type == MU_FRAME_TAKEN)
         mu_match_finish(message_at(node));
     else
         wire->push(wire, message_at(node));
@@ -171,16 +171,27 @@ static void start_pushing(mu_match *match, int rank, uint64_t ticket) {
 
 static bool try_clear(mu_match *match, peer_state *peer, mu_message *message, bool queued) {
     (void)match;
-    mu_frame frame = {.size = message->ticket, .type = MU_FRAME_CLEAR};
+    bool has_all = message->moved == message->bytes; /* it is empty, or was borrowed */
+    mu_frame frame = {.size = message->ticket,
+                      .type = message->moved ? MU_FRAME_TAKEN : MU_FRAME_CLEAR};
     if (!peer->wire || !peer->wire->put(peer->wire, message->peer, &frame, NULL))
         return false;
     if (queued)
         mu_list_remove(&message->link);
-    if (message->bytes == 0)
+    if (has_all)
         mu_match_finish(message);
     else
         peer->wire->pull(peer->wire, message);
     return true;
+}
+
+static void answer_offer(mu_match *match, peer_state *peer, mu_message *message) {
+    if (!mu_list_empty(&peer->clearing) || !try_clear(match, peer, message, false))
+        stall(match, peer, &peer->clearing, message);
+}
+
+void mu_match_return(mu_match *match, mu_message *message) {
+    answer_offer(match, &match->peers[message->peer], message);
 }
 
 /* Credit that finds no room goes with a later message; meanwhile the sender can still offer. */
@@ -258,8 +269,8 @@ static MU_ALWAYS_INLINE void pair_up(mu_match *match, mu_message *message, int r
         return;
     }
     message->ticket = ticket;
-    if (!mu_list_empty(&peer->clearing) || !try_clear(match, peer, message, false))
-        stall(match, peer, &peer->clearing, message);
+    if (frame->type != MU_FRAME_LOAN || !peer->wire->borrow(peer->wire, message, payload))
+        answer_offer(match, peer, message);
 }
 
 static mu_match_key key_of(const mu_match *match, mu_match_context context,
@@ -354,7 +365,7 @@ void mu_match_peek(mu_match *match, mu_message *message) {
 /* ---- Delivering ---- */
 
 static bool deliver_message(mu_match *match, int rank, const mu_frame *frame, const void *payload) {
-    uint64_t ticket = frame->type == MU_FRAME_OFFER ? ++match->peers[rank].offers_received : 0;
+    uint64_t ticket = frame->type != MU_FRAME_EAGER ? ++match->peers[rank].offers_received : 0;
     mu_match_key key = key_of(match, frame->context, &frame->signature);
     mu_message *message = take_receive(match, key, frame, rank);
     if (message) {
@@ -375,8 +386,8 @@ static bool deliver_message(mu_match *match, int rank, const mu_frame *frame, co
 }
 
 bool mu_match_deliver(mu_match *match, int peer, const mu_frame *frame, const void *payload) {
-    if (frame->type == MU_FRAME_CLEAR)
-        start_pushing(match, peer, frame->size);
+    if (frame->type == MU_FRAME_CLEAR || frame->type == MU_FRAME_TAKEN)
+        take_answer(match, peer, frame);
     else if (frame->type == MU_FRAME_CREDIT)
         match->peers[peer].credit += frame->size;
     else

@@ -34,6 +34,7 @@ bool mu_match_poll(mu_match *match);
  * return, and may post the receive for the next frame, or the group has failed. */
 bool mu_match_deliver(mu_match *match, int peer, const mu_frame *frame, const void *payload);
 void mu_match_finish(mu_message *message);
+void mu_match_return(mu_match *match, mu_message *message);
 /* If so, the messages that a wire holds may be gone. */
 bool mu_match_has_failed(const mu_match *match);
 

@@ -6,10 +6,12 @@
 #include "op/op.h"
 
 typedef enum mu_frame_type {
-    MU_FRAME_EAGER,  /* a whole message of `size` bytes; the only frame with a payload */
+    MU_FRAME_EAGER,  /* a whole message of `size` bytes, which is its payload */
     MU_FRAME_OFFER,  /* a message of `size` bytes waits for its receive */
     MU_FRAME_CLEAR,  /* the offer whose ticket is `size` has been matched */
     MU_FRAME_CREDIT, /* `size` bytes of eager messages have been received */
+    MU_FRAME_LOAN,   /* an offer whose payload, a uint64_t, tells the wire where to read it */
+    MU_FRAME_TAKEN,  /* the loan whose ticket is `size` has been read */
     MU_FRAME_PRIVATE /* the first of the types that a wire may use for itself */
 } mu_frame_type;
 
@@ -28,6 +30,12 @@ typedef struct mu_frame {
     uint64_t context : 4;
 } mu_frame;
 
+static inline size_t mu_frame_payload_bytes(const mu_frame *frame) {
+    if (frame->type == MU_FRAME_EAGER)
+        return frame->size;
+    return frame->type == MU_FRAME_LOAN ? sizeof(uint64_t) : 0;
+}
+
 #define MU_LARGEST_MESSAGE ((UINT64_C(1) << 56) - 1)
 
 typedef struct mu_wire mu_wire;
@@ -43,6 +51,9 @@ struct mu_wire {
      */
     void (*push)(mu_wire *wire, mu_message *message);
     void (*pull)(mu_wire *wire, mu_message *message);
+    /* For a wire that turns offers into loans. In place of `pull`, reads the message where it lies,
+     * and then gives it to mu_match_return. False if it cannot, and the loan is then an offer. */
+    bool (*borrow)(mu_wire *wire, mu_message *message, const void *payload);
     /* Moves a bounded amount, and gives arrived frames to mu_match_deliver. True if any moved. */
     bool (*poll)(mu_wire *wire);
 };

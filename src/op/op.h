@@ -21,8 +21,9 @@ typedef struct mu_message {
     mu_op *op;
     char *data;
     size_t bytes;
-    size_t moved;    /* of a large message, for its wire to count */
-    uint64_t ticket; /* names a large message between its two ends */
+    size_t moved;     /* of a large message, for its wire to count */
+    const char *lent; /* where its wire reads it, if in the sender's own memory */
+    uint64_t ticket;  /* names a large message between its two ends */
     int peer;
     uint8_t context; /* mu_match_context */
     _Atomic bool finished;

@@ -5,10 +5,11 @@
 
 #include "soak/late.h"
 
-mu_wire *mu_channels_create(const mu_segment *segment, mu_match *match);
+mu_wire *mu_channels_create(mu_views *views, mu_match *match);
 
-mu_wire *mu_channels_create(const mu_segment *segment, mu_match *match) {
-    mu_wire *wire = create_fresh_channels(segment, match);
+mu_wire *mu_channels_create(mu_views *views, mu_match *match) {
+    const mu_segment *segment = views->segment;
+    mu_wire *wire = create_fresh_channels(views, match);
     uint64_t bytes = late_count / MU_CACHE_LINE * MU_CACHE_LINE;
     for (int index = 0; wire && index < segment->count; index++) {
         pair *peer = &channels_of(wire)->pairs[index];

@@ -28,11 +28,10 @@ muster_status __wrap_mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger
     return __real_mu_ledger_init(ledger, destroy);
 }
 
-muster_status __wrap_mu_shm_coll_init(mu_shm_coll *coll, const mu_segment *segment,
-                                      mu_health *health) {
+muster_status __wrap_mu_shm_coll_init(mu_shm_coll *coll, mu_views *views, mu_health *health) {
     coll->rounds_published = coll->rounds_done = coll->slot_turn = late_count;
-    mu_segment_head(segment, segment->index)->bell.word = late_bell();
-    return __real_mu_shm_coll_init(coll, segment, health);
+    mu_segment_head(views->segment, views->segment->index)->bell.word = late_bell();
+    return __real_mu_shm_coll_init(coll, views, health);
 }
 
 muster_status __wrap_mu_remote_create(mu_ledger *ledger, mu_health *health, mu_match *match,

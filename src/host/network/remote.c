@@ -113,7 +113,8 @@ void mu_remote_finish(mu_remote *remote, mu_message *message) {
 static bool is_well_formed(const mu_remote *remote, const mu_envelope *envelope, size_t bytes) {
     const mu_frame *frame = &envelope->frame;
     return envelope->sender >= 0 && envelope->sender < remote->ledger->size &&
-           frame->type <= MU_FRAME_CLOSE && frame->context < MU_CONTEXT_COUNT &&
+           frame->type <= MU_FRAME_CLOSE && frame->type != MU_FRAME_LOAN &&
+           frame->type != MU_FRAME_TAKEN && frame->context < MU_CONTEXT_COUNT &&
            mu_signature_is_valid(&frame->signature) && bytes == mu_frame_payload_bytes(frame) &&
            bytes <= MU_LARGEST_PAYLOAD;
 }

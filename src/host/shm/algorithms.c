@@ -2,47 +2,20 @@
  * every block, and reads an input chunk before it writes that output chunk, so all work in place.
  * Every reduction folds the ranks in order, so the algorithm does not change the bits. */
 #include "host/mismatch.h"
-#include "host/shm/coll.h"
+#include "host/shm/pieces.h"
 
 /* What a rank puts in one step: large enough to hide the wait, small enough to stay in cache. */
 #define STEP_BYTES (256 * MU_KIB)
 #define SMALLEST_CHUNK (2 * MU_KIB)
 /* Up to this many bytes read by each rank, one wait beats the two of slicing. */
 #define UNSLICED_READ_BYTES (16 * MU_KIB)
+/* Below this, staging a block costs less than the round that ends a loan. */
+#define SMALLEST_LENT (4 * MU_KIB)
 enum { BROADCAST_STEPS = 4 };
-
-static size_t divide_up(size_t dividend, size_t divisor) {
-    return (dividend + divisor - 1) / divisor;
-}
-
-static bool is_root(const mu_shm_coll *coll) {
-    return coll->op->signature.root == coll->index;
-}
-
-static bool has_output(const mu_shm_coll *coll) {
-    return !mu_kinds[coll->op->signature.kind].out.root_only || is_root(coll);
-}
-
-/* In bytes: the part of `block` that belongs to the step. */
-static mu_block piece_of(const mu_shm_coll *coll, mu_block block, size_t step) {
-    size_t before = MU_MIN(step * coll->chunk, block.count);
-    return (mu_block){(block.start + before) * coll->element_size,
-                      MU_MIN(coll->chunk, block.count - before) * coll->element_size};
-}
-
-/* The same, for a buffer that holds this block alone. */
-static mu_block lone_piece_of(const mu_shm_coll *coll, mu_block block, size_t step) {
-    return piece_of(coll, (mu_block){0, block.count}, step);
-}
 
 static void put_piece(mu_shm_coll *coll, char *slot, const char *in, mu_block piece) {
     if (piece.count > 0)
         mu_copy_in(&coll->handover, slot, in + piece.start, piece.count);
-}
-
-static void take_piece(const mu_shm_coll *coll, mu_block piece, const char *from) {
-    if (piece.count > 0 && coll->op->out + piece.start != from)
-        mu_copy_out(coll->op->out + piece.start, from, piece.count, coll->out_bytes);
 }
 
 static void keep_piece(const mu_shm_coll *coll, mu_block in, mu_block out) {
@@ -62,7 +35,7 @@ static size_t longest_block(const mu_shm_coll *coll) {
 /* Plans for `regions` blocks of up to `longest` elements to pass through a slot side by side. */
 static void plan_chunks(mu_shm_coll *coll, size_t longest, size_t regions, size_t step_bytes) {
     regions = MU_MAX(regions, 1);
-    coll->chunk = longest;
+    coll->chunk = coll->longest = longest;
     coll->steps = 1;
     if (longest * coll->element_size * regions > step_bytes) {
         size_t chunk_bytes = MU_MAX(step_bytes / regions, SMALLEST_CHUNK);
@@ -90,27 +63,6 @@ static const char *put_for_me(const mu_shm_coll *coll, int writer, int back) {
     return mu_shm_coll_slot(coll, writer, back) + region_of(coll, writer, coll->index);
 }
 
-/* The rank `distance` places on, so that the ranks do not all read the same one at once. */
-static int neighbour(const mu_shm_coll *coll, int distance) {
-    int index = coll->index + distance;
-    return index < coll->count ? index : index - coll->count;
-}
-
-static bool streams_output(const mu_shm_coll *coll) {
-    return coll->out_bytes >= MU_STREAMING_BYTES;
-}
-
-static void reduce_sources(const mu_shm_coll *coll, size_t bytes, void *out, void *copy,
-                           bool streaming) {
-    mu_reduction reduction = {.sources = coll->sources,
-                              .source_count = coll->count,
-                              .count = bytes / coll->element_size,
-                              .out = out,
-                              .copy = copy,
-                              .streaming = streaming};
-    mu_reducer_for(coll->op->signature.dtype, coll->op->signature.op)(&reduction);
-}
-
 /* Makes the sources `own` and what the others put for this rank. */
 static void gather_regions(const mu_shm_coll *coll, mu_block own, int back) {
     for (int index = 0; index < coll->count; index++)
@@ -122,10 +74,6 @@ static void gather_regions(const mu_shm_coll *coll, mu_block own, int back) {
 
 static void plan_nothing(mu_shm_coll *coll) {
     plan_chunks(coll, 0, 1, STEP_BYTES);
-}
-
-static void put_nothing(mu_shm_coll *coll, char *slot) {
-    (void)coll, (void)slot;
 }
 
 static void take_nothing(mu_shm_coll *coll) {
@@ -179,7 +127,8 @@ static void take_reduced_whole(mu_shm_coll *coll) {
     for (int index = 0; index < coll->count; index++)
         coll->sources[index] =
             index == coll->index ? coll->op->in + piece.start : mu_shm_coll_slot(coll, index, 0);
-    reduce_sources(coll, piece.count, coll->op->out + piece.start, NULL, streams_output(coll));
+    reduce_sources(coll, coll->count, piece.count, coll->op->out + piece.start, NULL,
+                   streams_output(coll));
 }
 
 static void take_scanned(mu_shm_coll *coll) {
@@ -190,11 +139,8 @@ static void take_scanned(mu_shm_coll *coll) {
     for (int index = 0; index < count; index++)
         coll->sources[index] = mu_shm_coll_slot(coll, index, 0);
     coll->sources[coll->index] = coll->op->in + piece.start;
-    mu_reducer_for(coll->op->signature.dtype, coll->op->signature.op)(
-        &(mu_reduction){.sources = coll->sources,
-                        .source_count = count,
-                        .count = piece.count / coll->element_size,
-                        .out = coll->op->out + piece.start});
+    reduce_sources(coll, count, piece.count, coll->op->out + piece.start, NULL,
+                   streams_output(coll));
 }
 
 /* ---- A block for each rank: the scatters and all_to_all ---- */
@@ -223,8 +169,9 @@ static void take_reduced_block(mu_shm_coll *coll) {
     if (own.count == 0)
         return;
     gather_regions(coll, own, 0);
-    reduce_sources(coll, own.count, coll->op->out + lone_piece_of(coll, block, coll->step).start,
-                   NULL, streams_output(coll));
+    reduce_sources(coll, coll->count, own.count,
+                   coll->op->out + lone_piece_of(coll, block, coll->step).start, NULL,
+                   streams_output(coll));
 }
 
 static void take_from_each(const mu_shm_coll *coll, size_t step) {
@@ -245,6 +192,7 @@ static void take_exchanged(mu_shm_coll *coll) {
 /* ---- all_to_all_v: a first step compares the counts and finds the longest block ---- */
 
 static void plan_counts(mu_shm_coll *coll) {
+    coll->longest = 0;
     coll->steps = 1;
     coll->put_bytes = (coll->count + 1) * sizeof(size_t);
 }
@@ -278,16 +226,21 @@ static void take_counts_or_blocks(mu_shm_coll *coll) {
             return;
         }
         longest = MU_MAX(longest, counts[coll->count]);
+        coll->starts[index] = 0;
+        for (int before = 0; before < coll->index; before++)
+            coll->starts[index] += counts[before];
     }
     if (!mu_op_on_device(coll->op)) {
         plan_chunks(coll, longest, coll->count - 1, STEP_BYTES);
         coll->steps++;
+        coll->first_step = 1;
+        mu_shm_coll_consider_lending(coll);
     }
 }
 
 /* ---- Large reductions: each rank reduces one slice, and the results are gathered ----
  * A step puts the next chunks for the others and, in the region after them, the reduction of the
- * last step's. So a chunk costs one wait, not two. */
+ * last step's. So a chunk costs one wait, not two. Inputs that are lent need not be put. */
 
 static mu_block slice_piece(const mu_shm_coll *coll, int index, size_t step) {
     size_t count = coll->op->signature.count;
@@ -297,23 +250,27 @@ static mu_block slice_piece(const mu_shm_coll *coll, int index, size_t step) {
 }
 
 static size_t result_region(const mu_shm_coll *coll) {
-    return (coll->count - 1) * coll->chunk * coll->element_size;
+    return coll->way == MU_IN_PLACE ? 0 : (coll->count - 1) * coll->chunk * coll->element_size;
 }
 
 static void plan_sliced(mu_shm_coll *coll) {
     size_t slice = divide_up(coll->op->signature.count, coll->count);
-    plan_chunks(coll, mu_round_up(slice, MU_CACHE_LINE), coll->count, STEP_BYTES);
+    plan_chunks(coll, mu_round_up(slice, MU_CACHE_LINE), coll->way == MU_IN_PLACE ? 1 : coll->count,
+                coll->way == MU_IN_PLACE ? STEP_BYTES / coll->count : STEP_BYTES);
     coll->steps++;
 }
 
 static void reduce_own_slice(mu_shm_coll *coll, mu_block own, char *result) {
     char *out = has_output(coll) ? coll->op->out + own.start : NULL;
     bool streams = mu_handover_streams(&coll->handover) && own.count >= MU_SMALLEST_STREAMED;
-    gather_regions(coll, own, 1);
+    for (int index = 0; index < coll->count && coll->way == MU_IN_PLACE; index++)
+        coll->sources[index] = coll->lent[index] + own.start;
+    if (coll->way != MU_IN_PLACE)
+        gather_regions(coll, own, 1);
     if (streams || !out)
-        reduce_sources(coll, own.count, result, out, streams);
+        reduce_sources(coll, coll->count, own.count, result, out, streams);
     else
-        reduce_sources(coll, own.count, out, result, streams_output(coll));
+        reduce_sources(coll, coll->count, own.count, out, result, streams_output(coll));
 }
 
 static void put_sliced(mu_shm_coll *coll, char *slot) {
@@ -321,6 +278,10 @@ static void put_sliced(mu_shm_coll *coll, char *slot) {
         coll->step > 0 ? slice_piece(coll, coll->index, coll->step - 1) : (mu_block){0, 0};
     if (own.count > 0)
         reduce_own_slice(coll, own, slot + result_region(coll));
+    if (coll->way == MU_IN_PLACE) {
+        coll->stuck |= !mu_views_read_is_good(coll->views);
+        return;
+    }
     for (int index = 0; index < coll->count; index++) {
         if (index != coll->index)
             put_piece(coll, slot + region_of(coll, coll->index, index), coll->op->in,
@@ -338,20 +299,22 @@ static void take_sliced(mu_shm_coll *coll) {
     }
 }
 
-static const mu_algorithm signatures = {plan_nothing, put_nothing, take_nothing};
-static const mu_algorithm sliced = {plan_sliced, put_sliced, take_sliced};
-static const mu_algorithm counted = {plan_counts, put_counts_or_blocks, take_counts_or_blocks};
+static const mu_algorithm signatures = {plan_nothing, put_nothing, take_nothing, SIZE_MAX};
+const mu_algorithm mu_sliced_reduction = {plan_sliced, put_sliced, take_sliced, 0};
+static const mu_algorithm counted = {plan_counts, put_counts_or_blocks, take_counts_or_blocks,
+                                     SMALLEST_LENT};
 static const mu_algorithm by_kind[MU_KIND_COUNT] = {
-    [MU_BROADCAST] = {plan_broadcast, put_own_block, take_broadcast},
-    [MU_ALL_REDUCE] = {plan_one_block, put_own_block, take_reduced_whole},
-    [MU_REDUCE] = {plan_one_block, put_own_block, take_reduced_whole},
-    [MU_SCAN] = {plan_one_block, put_own_block, take_scanned},
-    [MU_EXCLUSIVE_SCAN] = {plan_one_block, put_own_block, take_scanned},
-    [MU_ALL_GATHER] = {plan_one_block, put_own_block, take_gathered},
-    [MU_GATHER] = {plan_one_block, put_own_block, take_gathered},
-    [MU_REDUCE_SCATTER] = {plan_block_per_rank, put_block_per_rank, take_reduced_block},
-    [MU_SCATTER] = {plan_block_per_rank, put_block_per_rank, take_scattered},
-    [MU_ALL_TO_ALL] = {plan_block_per_rank, put_block_per_rank, take_exchanged},
+    [MU_BROADCAST] = {plan_broadcast, put_own_block, take_broadcast, SMALLEST_LENT},
+    [MU_ALL_REDUCE] = {plan_one_block, put_own_block, take_reduced_whole, SIZE_MAX},
+    [MU_REDUCE] = {plan_one_block, put_own_block, take_reduced_whole, SIZE_MAX},
+    [MU_SCAN] = {plan_one_block, put_own_block, take_scanned, SMALLEST_LENT},
+    [MU_EXCLUSIVE_SCAN] = {plan_one_block, put_own_block, take_scanned, SMALLEST_LENT},
+    [MU_ALL_GATHER] = {plan_one_block, put_own_block, take_gathered, SMALLEST_LENT},
+    [MU_GATHER] = {plan_one_block, put_own_block, take_gathered, SMALLEST_LENT},
+    [MU_REDUCE_SCATTER] = {plan_block_per_rank, put_block_per_rank, take_reduced_block,
+                           SMALLEST_LENT},
+    [MU_SCATTER] = {plan_block_per_rank, put_block_per_rank, take_scattered, SMALLEST_LENT},
+    [MU_ALL_TO_ALL] = {plan_block_per_rank, put_block_per_rank, take_exchanged, SMALLEST_LENT},
 };
 
 const mu_algorithm *mu_algorithm_for(const mu_shm_coll *coll, const mu_op *op) {
@@ -362,6 +325,6 @@ const mu_algorithm *mu_algorithm_for(const mu_shm_coll *coll, const mu_op *op) {
         return &counted;
     if ((signature->kind == MU_ALL_REDUCE || signature->kind == MU_REDUCE) &&
         signature->count * coll->element_size * (coll->count - 1) > UNSLICED_READ_BYTES)
-        return &sliced;
+        return &mu_sliced_reduction;
     return &by_kind[signature->kind];
 }

@@ -7,6 +7,7 @@
 #define EAGER_LIMIT (8 * MU_KIB)
 #define SMALLEST_CHUNK (8 * MU_KIB)
 #define LARGEST_CHUNK (64 * MU_KIB)
+#define BORROWED_PER_POLL MU_MIB
 enum { FRAME_CHUNK = MU_FRAME_PRIVATE, FRAMES_PER_POLL = 8, CHUNKS_PER_MESSAGE = 8 };
 
 /* One end of a channel. Counts never wrap; positions in the rings are taken from them. */
@@ -32,7 +33,9 @@ typedef struct pair {
 typedef struct channels {
     mu_wire wire;
     const mu_segment *segment;
+    mu_views *views;
     mu_match *match;
+    mu_list borrowed; /* messages that are being read in their senders' heaps */
     size_t ring_bytes;
     pair pairs[];
 } channels;
@@ -48,7 +51,7 @@ static pair *pair_with(channels *self, int rank) {
 }
 
 static size_t payload_bytes(const mu_frame *frame) {
-    return frame->type == MU_FRAME_EAGER || frame->type == FRAME_CHUNK ? frame->size : 0;
+    return frame->type == FRAME_CHUNK ? frame->size : mu_frame_payload_bytes(frame);
 }
 
 /* The byte count after a payload. One that would straddle the ring's end starts over instead. */
@@ -100,9 +103,17 @@ static bool write_frame(channels *self, pair *peer, const mu_frame *frame, const
     return true;
 }
 
+static bool write_offer(channels *self, pair *peer, mu_frame offer, const void *data) {
+    uint64_t offset = offer.size ? mu_views_offer(self->views, data, offer.size) : MU_NOT_IN_HEAP;
+    offer.type = offset == MU_NOT_IN_HEAP ? MU_FRAME_OFFER : MU_FRAME_LOAN;
+    return write_frame(self, peer, &offer, &offset);
+}
+
 static bool put(mu_wire *wire, int rank, const mu_frame *frame, const void *payload) {
-    pair *peer = pair_with(channels_of(wire), rank);
-    if (!write_frame(channels_of(wire), peer, frame, payload))
+    channels *self = channels_of(wire);
+    pair *peer = pair_with(self, rank);
+    if (!(frame->type == MU_FRAME_OFFER ? write_offer(self, peer, *frame, payload)
+                                        : write_frame(self, peer, frame, payload)))
         return false;
     mu_bell_ring(peer->bell);
     return true;
@@ -114,6 +125,35 @@ static void push(mu_wire *wire, mu_message *message) {
 
 static void pull(mu_wire *wire, mu_message *message) {
     mu_list_append(&pair_with(channels_of(wire), message->peer)->in.streams, &message->link);
+}
+
+static bool borrow(mu_wire *wire, mu_message *message, const void *payload) {
+    channels *self = channels_of(wire);
+    uint64_t offset = 0;
+    memcpy(&offset, payload, sizeof offset);
+    mu_views_look(self->views);
+    message->lent = mu_views_find(self->views, (int)(pair_with(self, message->peer) - self->pairs),
+                                  offset, message->bytes);
+    if (!message->lent)
+        return false;
+    mu_list_append(&self->borrowed, &message->link);
+    self->views->reads++;
+    return true;
+}
+
+/* A message that may be spoilt stays pending, as the group is about to fail. */
+static MU_NEVER_INLINE bool read_borrowed(channels *self) {
+    mu_message *message = MU_CONTAINER(self->borrowed.next, mu_message, link);
+    size_t bytes = MU_MIN(message->bytes - message->moved, BORROWED_PER_POLL);
+    mu_copy_out(message->data + message->moved, message->lent + message->moved, bytes,
+                message->bytes);
+    message->moved += bytes;
+    if (message->moved < message->bytes)
+        return true;
+    mu_list_remove(&message->link);
+    if (mu_views_read_is_good(self->views))
+        mu_match_return(self->match, message);
+    return true;
 }
 
 static mu_message *first_stream(const end *side) {
@@ -194,7 +234,7 @@ static bool poll_pairs(mu_wire *wire) {
             moved = true;
         }
     }
-    return moved;
+    return (MU_UNLIKELY(!mu_list_empty(&self->borrowed)) && read_borrowed(self)) || moved;
 }
 
 static void open_end(end *side, mu_channel *channel) {
@@ -203,7 +243,8 @@ static void open_end(end *side, mu_channel *channel) {
     mu_list_init(&side->streams);
 }
 
-mu_wire *mu_channels_create(const mu_segment *segment, mu_match *match) {
+mu_wire *mu_channels_create(mu_views *views, mu_match *match) {
+    const mu_segment *segment = views->segment;
     channels *self = calloc(1, sizeof *self + segment->count * sizeof(pair));
     if (!self)
         return NULL;
@@ -212,9 +253,12 @@ mu_wire *mu_channels_create(const mu_segment *segment, mu_match *match) {
                            .put = put,
                            .push = push,
                            .pull = pull,
+                           .borrow = borrow,
                            .poll = poll_pairs};
     self->segment = segment;
+    self->views = views;
     self->match = match;
+    mu_list_init(&self->borrowed);
     self->ring_bytes = segment->ring_bytes;
     for (int index = 0; index < segment->count; index++) {
         pair *peer = &self->pairs[index];

@@ -4,10 +4,10 @@
 #ifndef MU_HOST_SHM_CHANNELS_H
 #define MU_HOST_SHM_CHANNELS_H
 
+#include "host/heap/views.h"
 #include "host/match.h"
-#include "host/shm/segment.h"
 
 /* NULL when out of memory. Release it with free. */
-mu_wire *mu_channels_create(const mu_segment *segment, mu_match *match);
+mu_wire *mu_channels_create(mu_views *views, mu_match *match);
 
 #endif

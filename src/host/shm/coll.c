@@ -10,26 +10,28 @@ enum { MOST_ANNOUNCED = 60, MOST_UNCHECKED = 60, CELLS_AHEAD = 2 };
 _Static_assert(2 * (MOST_ANNOUNCED + MOST_UNCHECKED + 1) < MU_ROUND_CELLS,
                "cells last long enough");
 
-muster_status mu_shm_coll_init(mu_shm_coll *coll, const mu_segment *segment, mu_health *health) {
+muster_status mu_shm_coll_init(mu_shm_coll *coll, mu_views *views, mu_health *health) {
+    const mu_segment *segment = views->segment;
+    coll->views = views;
     coll->segment = segment;
     coll->health = health;
     coll->count = segment->count;
     coll->index = segment->index;
     coll->sources = calloc(segment->count, sizeof *coll->sources);
-    return coll->sources ? MUSTER_OK : mu_out_of_memory();
+    coll->starts = calloc(segment->count, sizeof *coll->starts);
+    coll->lent = calloc(segment->count, sizeof *coll->lent);
+    return coll->sources && coll->starts && coll->lent ? MUSTER_OK : mu_out_of_memory();
 }
 
 void mu_shm_coll_free(mu_shm_coll *coll) {
     free((void *)coll->sources);
-}
-
-static mu_round_cell *cell_of(const mu_shm_coll *coll, int index, uint64_t round) {
-    return &mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS];
+    free(coll->starts);
+    free((void *)coll->lent);
 }
 
 static void publish(mu_shm_coll *coll, const mu_op *op) {
     uint64_t round = ++coll->rounds_published;
-    mu_round_cell *cell = cell_of(coll, coll->index, round);
+    mu_round_cell *cell = mu_shm_coll_cell(coll, coll->index, round);
     cell->signature = op->signature;
     atomic_store_explicit(&cell->round, round, memory_order_release);
     coll->owes_ring = true;
@@ -49,29 +51,34 @@ bool mu_shm_coll_announce(mu_shm_coll *coll, const mu_op *op) {
 }
 
 static void put_step(mu_shm_coll *coll) {
-    coll->algorithm->put(coll, mu_shm_coll_slot(coll, coll->index, 0));
-    publish(coll, coll->blamed);
+    if (MU_LIKELY(coll->way != MU_UNDECIDED) || !mu_lending_offer(coll))
+        coll->algorithm->put(coll, mu_shm_coll_slot(coll, coll->index, 0));
+    if (MU_LIKELY(!coll->stuck))
+        publish(coll, coll->blamed);
 }
 
 void mu_shm_coll_start(mu_shm_coll *coll, const mu_op *op, const mu_op *blamed, size_t out_bytes) {
     coll->op = op;
     coll->blamed = blamed;
-    coll->step = 0;
+    coll->step = coll->first_step = 0;
+    coll->way = MU_STAGED;
     coll->element_size = mu_op_element_size(op);
     coll->out_bytes = out_bytes;
     coll->algorithm = mu_algorithm_for(coll, op);
     coll->algorithm->plan(coll);
+    mu_shm_coll_consider_lending(coll);
     if (coll->rounds_published == coll->rounds_done)
         put_step(coll);
 }
 
 static bool has_published(const mu_shm_coll *coll, int index, uint64_t round) {
-    return atomic_load_explicit(&cell_of(coll, index, round)->round, memory_order_acquire) == round;
+    return atomic_load_explicit(&mu_shm_coll_cell(coll, index, round)->round,
+                                memory_order_acquire) == round;
 }
 
 /* Whether the peer made the same call in that round, which it has published. */
 static bool agrees(mu_shm_coll *coll, int index, uint64_t round, const mu_signature *signature) {
-    if (MU_LIKELY(mu_signatures_equal(&cell_of(coll, index, round)->signature, signature)))
+    if (MU_LIKELY(mu_signatures_equal(&mu_shm_coll_cell(coll, index, round)->signature, signature)))
         return true;
     /* Each unchecked round was a whole collective. */
     mu_op blamed = {.signature = *signature,
@@ -87,7 +94,7 @@ static bool agrees(mu_shm_coll *coll, int index, uint64_t round, const mu_signat
 static bool has_agreed_so_far(mu_shm_coll *coll, int index) {
     uint64_t round = coll->rounds_done + 1;
     for (uint64_t earlier = round - coll->rounds_unchecked; earlier < round; earlier++) {
-        if (!agrees(coll, index, earlier, &cell_of(coll, coll->index, earlier)->signature))
+        if (!agrees(coll, index, earlier, &mu_shm_coll_cell(coll, coll->index, earlier)->signature))
             return false;
     }
     return agrees(coll, index, round, &coll->blamed->signature);
@@ -118,8 +125,8 @@ static bool is_broadcast_in_cell(const mu_shm_coll *coll) {
 /* A root that runs ahead has filled its next cells already, and ours are next to be written. */
 static void prefetch_cells(const mu_shm_coll *coll) {
     uint64_t round = coll->rounds_done + CELLS_AHEAD;
-    __builtin_prefetch(cell_of(coll, coll->op->signature.root, round));
-    mu_prefetch_for_write(cell_of(coll, coll->index, round));
+    __builtin_prefetch(mu_shm_coll_cell(coll, coll->op->signature.root, round));
+    mu_prefetch_for_write(mu_shm_coll_cell(coll, coll->index, round));
 }
 
 bool mu_shm_coll_advance(mu_shm_coll *coll) {
@@ -128,9 +135,11 @@ bool mu_shm_coll_advance(mu_shm_coll *coll) {
                       coll->rounds_unchecked < MOST_UNCHECKED;
     if (MU_UNLIKELY(coll->stuck) || !(goes_ahead || all_have_arrived(coll)))
         return false;
+    bool starts_over = MU_UNLIKELY(coll->way == MU_UNDECIDED) && mu_lending_decide(coll);
     if (coll->steps > 1)
         mu_shm_coll_ring(coll);
-    coll->algorithm->take(coll);
+    if (!starts_over)
+        coll->algorithm->take(coll);
     if (MU_UNLIKELY(coll->stuck))
         return false;
     coll->rounds_done++;
@@ -139,7 +148,7 @@ bool mu_shm_coll_advance(mu_shm_coll *coll) {
     coll->arrived = 0;
     if (in_cell)
         prefetch_cells(coll);
-    if (++coll->step == coll->steps)
+    if (!starts_over && ++coll->step == coll->steps)
         coll->op = NULL;
     else
         put_step(coll);

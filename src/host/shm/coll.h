@@ -9,21 +9,23 @@
 #ifndef MU_HOST_SHM_COLL_H
 #define MU_HOST_SHM_COLL_H
 
+#include "host/heap/views.h"
 #include "host/shm/copy.h"
-#include "host/shm/segment.h"
 
 typedef struct mu_shm_coll mu_shm_coll;
 
 /* A way through one collective. */
 typedef struct mu_algorithm {
-    /* Sets `steps`, `chunk` and `put_bytes`. */
+    /* Sets `steps`, `chunk`, `longest` and `put_bytes`. */
     void (*plan)(mu_shm_coll *coll);
     void (*put)(mu_shm_coll *coll, char *slot);
     void (*take)(mu_shm_coll *coll);
+    size_t lends_from; /* so many bytes in a block; see lending.c */
 } mu_algorithm;
 
 struct mu_shm_coll {
     const mu_segment *segment;
+    mu_views *views;
     mu_health *health;
     int count;
     int index;
@@ -34,7 +36,7 @@ struct mu_shm_coll {
     mu_handover handover;
     int arrived; /* ranks seen so far in the round after `rounds_done` */
     bool owes_ring;
-    bool stuck; /* on a mismatch, until the group fails */
+    bool stuck; /* on a mismatch or a spoilt loan, until the group fails */
 
     /* The collective under way. */
     const mu_op *op;
@@ -47,9 +49,16 @@ struct mu_shm_coll {
     size_t chunk;     /* elements of each block that one step moves */
     size_t put_bytes; /* the most that a rank puts in a step */
     const void **sources;
+    size_t longest; /* the most elements that a rank takes of any one block */
+
+    /* See lending.c. */
+    enum { MU_STAGED, MU_UNDECIDED, MU_IN_PLACE } way;
+    size_t first_step; /* that moves data */
+    size_t *starts;    /* for an all_to_all_v: where this rank's block starts in each input */
+    const char **lent; /* for each rank, the block of its input that this one reads */
 };
 
-muster_status mu_shm_coll_init(mu_shm_coll *coll, const mu_segment *segment, mu_health *health);
+muster_status mu_shm_coll_init(mu_shm_coll *coll, mu_views *views, mu_health *health);
 void mu_shm_coll_free(mu_shm_coll *coll);
 
 /* Whether the ranks have only to compare signatures, as for a barrier or the check of a kernel. */
@@ -74,6 +83,25 @@ static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index, int bac
         return mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
     return mu_segment_slot(coll->segment, index, coll->slot_turn - back);
 }
+
+static inline mu_round_cell *mu_shm_coll_cell(const mu_shm_coll *coll, int index, uint64_t round) {
+    return &mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS];
+}
+
+/* ---- lending.c ---- */
+
+/* Once the steps that move data are planned. Every rank comes to the same answer. */
+static inline void mu_shm_coll_consider_lending(mu_shm_coll *coll) {
+    if (MU_UNLIKELY(coll->longest * coll->element_size >= coll->algorithm->lends_from) &&
+        coll->count > 1)
+        coll->way = MU_UNDECIDED;
+}
+
+/* Before the first put of data, and in place of it if this returns true. */
+bool mu_lending_offer(mu_shm_coll *coll);
+/* Once all have published that round. True if the collective is to start over, in the way chosen.
+ */
+bool mu_lending_decide(mu_shm_coll *coll);
 
 const mu_algorithm *mu_algorithm_for(const mu_shm_coll *coll, const mu_op *op);
 

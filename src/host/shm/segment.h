@@ -7,6 +7,7 @@
 #define MU_HOST_SHM_SEGMENT_H
 
 #include "health/health.h"
+#include "host/shm/handout.h"
 #include "host/wire.h"
 
 #include <linux/futex.h>
@@ -42,6 +43,9 @@ typedef struct mu_area_head {
     _Alignas(MU_APART) mu_bell bell;
     _Alignas(MU_APART) _Atomic uint32_t life; /* see sentinel.h */
     struct robust_list robust_link; /* for the kernel, which finds `life` at a fixed distance */
+    _Alignas(MU_APART) mu_invitation heap_invitation; /* see heap/views.h */
+    _Atomic bool has_heap;
+    _Atomic int heap_readers; /* the peers that have mapped it */
     _Alignas(MU_APART) mu_round_cell rounds[MU_ROUND_CELLS];
 } mu_area_head;
 
@@ -70,6 +74,11 @@ int mu_segment_index_of(const mu_segment *segment, int rank);
 
 static inline _Atomic uint32_t *mu_segment_failed_flag(const mu_segment *segment) {
     return (_Atomic uint32_t *)(void *)segment->base;
+}
+
+/* How many ranks have a heap to map. */
+static inline _Atomic uint32_t *mu_segment_invitations(const mu_segment *segment) {
+    return mu_segment_failed_flag(segment) + 1;
 }
 
 static inline char *mu_segment_area(const mu_segment *segment, int index) {

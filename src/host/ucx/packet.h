@@ -29,10 +29,6 @@ static inline mu_packet *mu_packet_at(mu_list *node) {
     return MU_CONTAINER(node, mu_packet, link);
 }
 
-static inline size_t mu_frame_payload_bytes(const mu_frame *frame) {
-    return frame->type == MU_FRAME_EAGER ? frame->size : 0;
-}
-
 enum { MU_PACKET_CLASSES = 11 };
 
 /* Spare packets, in sizes that double up to the largest payload. */

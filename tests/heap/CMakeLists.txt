@@ -1,0 +1,1 @@
+muster_add_tests(test_model)
