@@ -19,7 +19,7 @@ demo: all
 # Most of the tests' time is spent waiting for deadlines, so several run at once on any machine.
 # LeakSanitizer crashes now and then on its guess at where UCX's thread-local data lies.
 test: export ASAN_OPTIONS := intercept_tls_get_addr=0:$(ASAN_OPTIONS)
-test: export TSAN_OPTIONS := atexit_sleep_ms=0:$(TSAN_OPTIONS)
+test: export TSAN_OPTIONS := atexit_sleep_ms=0:suppressions="$(CURDIR)/tests/tsan-suppressions":$(TSAN_OPTIONS)
 test:
 	@tests/get-dependencies.sh
 	$(MAKE) configure
