@@ -16,12 +16,15 @@
 
 enum { JOB_IDLE, JOB_WAITS_FOR_THREAD, JOB_ON_THREAD, JOB_RUNS, JOB_RUNS_AGAIN };
 
-static const char *const names[MU_THREAD_KIND_COUNT] = {
-    [MU_THREAD_WORKER] = "muster-worker",     [MU_THREAD_PROGRESS] = "muster-progress",
-    [MU_THREAD_DISPATCH] = "muster-dispatch", [MU_THREAD_CALLBACK] = "muster-callback",
-    [MU_THREAD_NETWORK] = "muster-network",   [MU_THREAD_SENTINEL] = "muster-sentinel",
-    [MU_THREAD_LOG] = "muster-log",           [MU_THREAD_LANE] = "muster-lane",
-    [MU_THREAD_KEEPER] = "muster-keeper"};
+static const char *const names[MU_THREAD_KIND_COUNT] = {[MU_THREAD_WORKER] = "muster-worker",
+                                                        [MU_THREAD_PROGRESS] = "muster-progress",
+                                                        [MU_THREAD_DISPATCH] = "muster-dispatch",
+                                                        [MU_THREAD_CALLBACK] = "muster-callback",
+                                                        [MU_THREAD_NETWORK] = "muster-network",
+                                                        [MU_THREAD_SENTINEL] = "muster-sentinel",
+                                                        [MU_THREAD_LOG] = "muster-log",
+                                                        [MU_THREAD_LANE] = "muster-lane",
+                                                        [MU_THREAD_IPC] = "muster-ipc"};
 
 /* It lives on its thread's stack. */
 typedef struct idle_thread {

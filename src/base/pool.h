@@ -22,7 +22,7 @@ typedef enum mu_thread_kind {
     MU_THREAD_SENTINEL,
     MU_THREAD_LOG,
     MU_THREAD_LANE,
-    MU_THREAD_KEEPER,
+    MU_THREAD_IPC,
     MU_THREAD_KIND_COUNT
 } mu_thread_kind;
 

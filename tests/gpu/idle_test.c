@@ -13,7 +13,7 @@ static void await_threads(const char *name, int most) {
 
 static void await_idle_lanes(void) {
     await_threads("muster-lane", 1);
-    await_threads("muster-keeper", 1);
+    await_threads("muster-ipc", 1);
 }
 
 /* A receive that is posted first goes through its lane's thread on a shared GPU. */

@@ -18,7 +18,7 @@ static struct {
     mu_bell bell;
 } sweeper = {.lock.level = MU_LOCK_OUTER,
              .groups = {&sweeper.groups, &sweeper.groups},
-             .job = {.kind = MU_THREAD_KEEPER, .run = sweep_while_shared}};
+             .job = {.kind = MU_THREAD_IPC, .run = sweep_while_shared}};
 
 static bool has_failed(const mu_ipc *ipc) {
     return mu_ledger_failure(ipc->gpu->ledger) != MUSTER_OK;
@@ -94,8 +94,8 @@ void mu_ipc_release(mu_gpu *gpu) {
 }
 
 muster_status mu_cleanup_start(mu_ipc *ipc) {
-    MU_TRY(mu_pool_prepare(MU_THREAD_KEEPER));
-    ipc->cleanup = mu_ledger_job(ipc->gpu->ledger, MU_THREAD_KEEPER, clean_up, ipc);
+    MU_TRY(mu_pool_prepare(MU_THREAD_IPC));
+    ipc->cleanup = mu_ledger_job(ipc->gpu->ledger, MU_THREAD_IPC, clean_up, ipc);
     mu_lock_take(&sweeper.lock);
     mu_list_append(&sweeper.groups, &ipc->in_sweeper);
     mu_lock_drop(&sweeper.lock);
