@@ -94,6 +94,7 @@ _PARAMETERS: dict[str, list[Any]] = {
     "work_wait_stream": [c_void_p, c_void_p],
     "work_wait_queued": [c_void_p, c_int64],
     "work_release": [c_void_p],
+    "probe": [c_char_p, c_char_p, c_size_t],
     "store_serve": [c_char_p, _RESULT],
     "store_port": [c_void_p],
 }

@@ -1,19 +1,16 @@
 """From PyTorch's store to a store and a name under which muster's ranks meet."""
 
-import fcntl
 import functools
 import os
 import secrets
 import socket
-import struct
 from collections.abc import Sequence
-from ctypes import byref, c_void_p
+from ctypes import byref, c_void_p, create_string_buffer
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from .._library import c_text, check, library
 
-_SIOCGIFADDR = 0x8915
 _LONGEST_ID = 40
 
 
@@ -30,12 +27,14 @@ def _innermost(store: Store) -> Store:
 def own_host(store: Store) -> str:
     """An address of this machine that the other users of the store should be able to reach."""
     inner = _innermost(store)
-    if interface := os.environ.get("MUSTER_INTERFACE", "").strip():
-        with socket.socket() as probe:
-            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-        return socket.inet_ntoa(reply[20:24])
+    outward = create_string_buffer(64)
+    check(library.muster_probe(b"address", outward, len(outward)))
+    if os.environ.get("MUSTER_INTERFACE", "").strip():
+        return outward.value.decode()
     if not isinstance(inner, TCPStore):
         return socket.gethostname()
+    if inner.host.lower() in ("localhost", "0.0.0.0", "::"):  # names that no other machine can use
+        return outward.value.decode()
     routes = socket.getaddrinfo(inner.host, inner.port, type=socket.SOCK_DGRAM)
     family, kind, _, _, address = routes[0]
     with socket.socket(family, kind) as probe:
