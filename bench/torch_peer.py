@@ -51,6 +51,9 @@ def open_group(device_name: str, style: str) -> torch.device:
     ours = "muster" if style == "muster" else None
     if ours:
         importlib.import_module("muster.torch")
+    if style == "idle":  # PyTorch's backend that does nothing
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        ours = "fake"
     if device_name == "cpu":
         dist.init_process_group(ours or "gloo", store=store, rank=RANK, world_size=SIZE)
         return torch.device("cpu")
@@ -193,7 +196,7 @@ def measure(case: Case, seconds: float, batches: int, device: torch.device) -> d
             break
     case.reset()
     time_batch(case, 1, device)
-    if not case.is_right():
+    if not case.is_right() and dist.get_backend() != "fake":
         sys.exit(f"rank {RANK} got wrong data")
     total, host = (
         statistics.median(t) * 1e6 / iterations / case.divisor for t in zip(*times, strict=True)
@@ -206,7 +209,9 @@ def run_timings() -> None:
     parser.add_argument("operations")
     parser.add_argument("--sizes", required=True, help="bytes, with commas between")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--style", default="plain", help="muster; for NCCL blocking, nonblocking")
+    parser.add_argument(
+        "--style", default="plain", help="muster, idle; NCCL: blocking, nonblocking"
+    )
     parser.add_argument("--time-ms", type=int, default=150)
     parser.add_argument("--batches", type=int, default=0)
     parser.add_argument("--json", action="store_true", help="always on")

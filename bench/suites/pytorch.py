@@ -46,6 +46,8 @@ def on_cpu(context: Context) -> None:
         for arguments in runs
         for label, style in (("muster", "muster"), ("gloo", "plain"))
     ]
+    idle = timing_arguments(context, ["all_reduce"], [SMALL], time_ms=150)
+    jobs.append(("idle", _job(context, Placement(ranks), [*idle, "--style", "idle"])))
     samples = collect(context, jobs, repeats=3, seconds=90)
     for operation in operations:
         comparison = Comparison(samples, operation, sizes)
@@ -53,6 +55,9 @@ def on_cpu(context: Context) -> None:
         if operation == "all_reduce":
             mean = geometric_mean(comparison.speedups(["gloo"]))
             print_target("geometric mean", mean, "at least", 5, "x")
+            ours, floor = (samples.median(name, operation, SMALL) for name in ("muster", "idle"))
+            title = f"{SMALL} B, over a backend that does nothing"
+            print_target(title, ratio(ours, floor), "at most", 1.3, "x")
     if not context.operations:
         comparison = Comparison(samples, "ddp_step", MODEL_SIZES)
         comparison.print(["muster", "gloo"])
@@ -77,6 +82,6 @@ def on_gpu(context: Context) -> None:
     rows = [[f"host time of a warm {SMALL}-byte call, us", *names.values()]]
     print_table(rows + [[title, *map(number, times[s])] for s, title in GPU_STYLES.items()])
     for name, ours, blocking, nonblocking in zip(names.values(), *times.values(), strict=True):
-        print_target(f"{name}, blocking / muster", ratio(blocking, ours), "at least", 1, "x")
+        print_target(f"{name}, blocking / muster", ratio(blocking, ours), "at least", 2, "x")
         lead = ratio(nonblocking, ours)
         print_target(f"{name}, non-blocking / muster", lead, "at least", 2.5, "x")

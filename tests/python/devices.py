@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import unittest
 
 import ranks
 import stand_in_device
 import torch
+from muster.torch._build import RELEASE
 
 
 class Cpu:
@@ -69,6 +71,8 @@ class StandInGpu(Gpu):
 def prepare(transport):
     """Before the fork, so that compiling counts against no test's time."""
     if transport and not ranks.ON_GPU:
+        if RELEASE < (2, 11):
+            raise unittest.SkipTest("the stand-in device needs PyTorch 2.11")
         stand_in_device.build()
 
 

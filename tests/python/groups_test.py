@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import unittest
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,7 @@ from unittest import mock
 import muster
 import ranks
 import stand_ins
+from muster.torch._build import RELEASE
 from torch_ranks import DEVICE, Case, blank, block, dist, torch
 
 
@@ -48,6 +50,7 @@ class Children(Case):
             self.check_sum(group)
             dist.destroy_process_group(group)
 
+    @unittest.skipIf(RELEASE < (2, 9) and not ranks.ON_GPU, "PyTorch splits only for CUDA")
     def test_split_group(self):
         world = dist.group.WORLD
         # split_group insists on a bound device, which it only passes on.
@@ -227,6 +230,7 @@ class HostFaults(FaultCase):
         with self.raises("only 2 of the 3 needed"):
             muster.torch.shrink(3)
 
+    @unittest.skipUnless(hasattr(dist, "shrink_group"), "PyTorch has no shrink_group")
     def test_shrink_group(self):
         self.warm_up()
         if self.rank == 1:

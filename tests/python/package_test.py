@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import unittest
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -110,6 +111,35 @@ class Compiling(unittest.TestCase):
             paths = [result.get() for result in [pool.apply_async(self.build) for _ in range(4)]]
         self.assertEqual([path.read_text() for path in paths], ["whole\n"] * 4)
         self.assertEqual((self.folder / "runs").read_text(), "\n")
+
+    def make_wheel(self, spoilt=b""):
+        from muster.torch import _build
+
+        path = self.folder / "muster.whl"
+        with zipfile.ZipFile(path, "w") as wheel:
+            for source in _build.inputs():
+                name = source.relative_to(Path(muster.__file__).parent.parent)
+                wheel.writestr(str(name), source.read_bytes() + spoilt)
+            wheel.writestr("muster_comm-0.dist-info/RECORD", "muster_comm-0.dist-info/RECORD,,\n")
+        return path
+
+    def test_a_backend_that_was_added_to_the_wheel_needs_no_compiler(self):
+        from muster.torch import _build, _wheel
+
+        with self.with_compiler('while [ "$1" != -o ]; do shift; done; echo whole >"$2"'):
+            with self.assertRaisesRegex(ValueError, "install that wheel first"):
+                _wheel.add_backend(self.make_wheel(spoilt=b" "))
+            path = self.make_wheel()
+            (name,) = {_wheel.add_backend(path) for _ in range(2)}
+        with zipfile.ZipFile(path) as wheel:
+            record = wheel.read("muster_comm-0.dist-info/RECORD").decode()
+            prebuilt = Path(wheel.extract(name, self.folder))
+        self.assertEqual(record.count(f"{name},sha256="), 1)
+        with self.with_compiler("exit 1", cache="empty"):
+            with mock.patch.object(_build, "PREBUILT", prebuilt.parent):
+                self.assertEqual(self.build().read_text(), "whole\n")
+                with mock.patch("os.confstr", return_value="glibc 2.5"):
+                    self.assertRaisesRegex(RuntimeError, "cannot compile", self.build)
 
     def test_failures_name_their_cause_and_leave_no_module(self):
         with self.with_compiler("echo Python.h is missing >&2; exit 1"):

@@ -6,6 +6,7 @@ long a test may take. The ranks use NCCL, unless MUSTER_GPU_TRANSPORT=auto is se
 
 import ctypes
 import faulthandler
+import functools
 import multiprocessing
 import os
 import signal
@@ -105,7 +106,7 @@ class Case(unittest.TestCase):
         super().__init__(name)
         method = getattr(type(self), name, None)
         if method and not getattr(method, "__unittest_skip__", False):
-            setattr(self, name, lambda: self._run_on_ranks(name))
+            setattr(self, name, functools.partial(self._run_on_ranks, name))
 
     def enter_rank(self):
         """In each rank's process, before anything else."""

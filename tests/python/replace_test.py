@@ -225,10 +225,11 @@ class Beside(Case):
     def test_a_stock_group_under_a_parent_of_musters_is_not_split_from_it(self):
         self.init()
         dist.group.WORLD.bound_device_id = torch.device("cuda:0")
-        # Only a machine with a GPU gets further than this.
-        with mock.patch("torch.cuda.device_count", return_value=0):
-            with self.assertRaisesRegex(Exception, "no GPUs found|at least one CUDA device"):
+        stop = mock.patch.object(stock.ProcessGroupNCCL, "__init__", side_effect=InterruptedError)
+        with stop as construct, self.assertRaises(InterruptedError):
+            with mock.patch("torch.accelerator.device_count", return_value=1):
                 dist.new_group(backend="nccl")
+        self.assertIsNone(construct.call_args.args[3].split_from)
         self.sync()
 
     def test_a_group_of_musters_does_not_split_a_stock_parent(self):

@@ -20,6 +20,7 @@ from .._library import LIBRARY_PATH, PACKAGE
 
 MODULE = "muster_torch_backend"
 SOURCES = Path(__file__).parent / "backend"
+PREBUILT = Path(__file__).parent / "prebuilt"
 TORCH = Path(torch.__file__).parent
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 OLDEST_RELEASE = (2, 8)
@@ -27,12 +28,19 @@ _HEADERS = [PACKAGE / "include" / "muster.h", PACKAGE / "native" / "alarm.h"]
 _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
 
 
+def _pybind_flags() -> list[str]:
+    """Where PyTorch tells these, its classes are known only to a module that has the same."""
+    names = ["PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI"]
+    return [f'-D{name}="{value}"' for name in names if (value := getattr(torch._C, f"_{name}", ""))]
+
+
 def compiler_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     system_folders = [TORCH / "include", sysconfig.get_path("include")]
     own_folders = [f"-I{header.parent}" for header in _HEADERS]
     release = f"-DMUSTER_TORCH_RELEASE={RELEASE[0] * 100 + RELEASE[1]}"
-    return [*_FLAGS, abi, release, *own_folders, *(f"-isystem{f}" for f in system_folders)]
+    defines = [abi, release, *_pybind_flags()]
+    return [*_FLAGS, *defines, *own_folders, *(f"-isystem{f}" for f in system_folders)]
 
 
 def _cache_folder() -> Path:
@@ -41,14 +49,34 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "muster"
 
 
+def inputs() -> list[Path]:
+    return [*sorted(SOURCES.iterdir()), *_HEADERS]
+
+
 def _fingerprint() -> str:
     """No path is in it, or in the module: the libraries are loaded first, and found by soname."""
     facts = [torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()]
-    facts += [sysconfig.get_config_var("EXT_SUFFIX"), os.confstr("CS_GNU_LIBC_VERSION"), _FLAGS]
+    facts += [sysconfig.get_config_var("EXT_SUFFIX"), _FLAGS]
     digest = hashlib.sha256(repr(facts).encode())
-    for path in [*sorted(SOURCES.iterdir()), *_HEADERS]:
+    for path in inputs():
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _own_glibc() -> str:
+    return str(os.confstr("CS_GNU_LIBC_VERSION")).removeprefix("glibc ")
+
+
+def _release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _find_prebuilt(stem: str) -> Path | None:
+    """One that was compiled with a newer glibc than this machine's might not load."""
+    for path in PREBUILT.glob(f"{stem}*.so"):
+        if _release_of(path.stem.removeprefix(stem)) <= _release_of(_own_glibc()):
+            return path
+    return None
 
 
 def _compile(output: Path) -> None:
@@ -72,8 +100,11 @@ def build() -> Path:
     """Of the processes that call it at once, one compiles and the others wait."""
     if RELEASE < OLDEST_RELEASE:
         raise RuntimeError(f"muster needs PyTorch 2.8 or later, not {torch.__version__}")
+    stem = f"{MODULE}-{_fingerprint()}-glibc"
+    if prebuilt := _find_prebuilt(stem):
+        return prebuilt
     folder = _cache_folder()
-    path = folder / f"{MODULE}-{_fingerprint()}.so"
+    path = folder / f"{stem}{_own_glibc()}.so"
     if path.exists():
         return path
     try:

@@ -149,7 +149,7 @@ def shrink(min_size: int = 1) -> list[int]:
     nccl_options = next((b.options for b in backends_of(world) if b.name() == "nccl"), None)
     try:
         ranks, host, port, prefix = _meet_survivors(
-            backend, _venue.own_host(world.get_group_store()), min_size
+            backend, _venue.own_host(dist.distributed_c10d._get_default_store()), min_size
         )
     except Error as error:
         raise dist.DistBackendError(str(error)) from None
