@@ -15,8 +15,7 @@ from unittest import mock
 import muster
 import ranks
 import stand_ins
-from muster.torch._build import RELEASE
-from torch_ranks import DEVICE, Case, blank, block, dist, torch
+from torch_ranks import DEVICE, RELEASE, Case, blank, block, dist, torch
 
 
 def count_threads(name):

@@ -1,6 +1,6 @@
 """The methods of PyTorch's Backend and Work beyond the operations, and ProcessGroupNCCL's."""
 
-from torch_ranks import Case, blank, block, dist, torch  # isort: skip
+from torch_ranks import RELEASE, Case, blank, block, dist, torch  # isort: skip
 
 import time
 import types
@@ -10,7 +10,6 @@ from datetime import timedelta
 import muster.torch
 import ranks
 import torch.distributed._functional_collectives as functional
-from muster.torch._build import RELEASE
 from torch._C._distributed_c10d import ErrorType, WorkResult
 from torch.distributed import distributed_c10d as c10d
 

@@ -1,6 +1,6 @@
 """What PyTorch's flight recorder and profiler show of muster."""
 
-from torch_ranks import Case, blank, dist, torch  # isort: skip
+from torch_ranks import RELEASE, Case, blank, dist, torch  # isort: skip
 
 import json
 import os
@@ -13,7 +13,6 @@ from pathlib import Path
 
 import muster.torch
 import ranks
-from muster.torch._build import RELEASE
 from torch._C import _distributed_c10d as stock
 
 TRAINING = """

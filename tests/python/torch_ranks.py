@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 muster.torch._groups._extension()  # now, so that compiling counts against no test's time
 
+RELEASE = muster.torch._build.RELEASE
 DEVICE = torch.device("cuda:0" if ranks.ON_GPU else "cpu")
 _device = DEVICE  # in a rank, that of its case
 
