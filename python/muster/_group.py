@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p, pointer
 from typing import Literal, get_args
 
+from . import _library
 from ._arrays import Array, Memory, memory_of
-from ._handle import Handle, Work, wait_in_slices
+from ._handle import Handle, Work, make_group, wait_in_slices
 from ._library import (
     ANY_RANK,
     GUARD_STREAMS,
@@ -22,9 +23,11 @@ from ._library import (
     Status,
     c_integer,
     c_text,
+    c_timeout,
     check,
     library,
 )
+from ._metrics import Lateness
 
 Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]  # in muster_op's order
 
@@ -35,6 +38,23 @@ def _op_of(op: Op, memory: Memory) -> int:
     if memory.is_complex and op not in ("sum", "avg"):
         raise Error(f"op {op} does not apply to {memory.type_name}")
     return get_args(Op).index(op)
+
+
+def _c_ranks(ranks: Sequence[int]) -> ctypes.Array[c_int]:
+    return (c_int * len(ranks))(*map(c_integer, ranks))
+
+
+def _options(
+    rendezvous: str | None, name: str | None, device: str, timeout: float | None
+) -> Options:
+    return Options(
+        size=ctypes.sizeof(Options),
+        rendezvous=c_text(rendezvous),
+        name=c_text(name),
+        device=c_text(device),
+        timeout_ms=c_timeout(timeout),
+        flags=GUARD_STREAMS,
+    )
 
 
 class Group:
@@ -54,18 +74,8 @@ class Group:
         device: str = "cpu",
         timeout: float | None = None,
     ) -> None:
-        if timeout is not None and not 0 < timeout < 1e15:
-            raise Error(f"timeout must be a number of seconds above 0, not {timeout}")
-        options = Options(
-            size=ctypes.sizeof(Options),
-            rendezvous=c_text(rendezvous),
-            name=c_text(name),
-            rank=c_integer(rank),
-            world_size=c_integer(world_size),
-            device=c_text(device),
-            timeout_ms=math.ceil((timeout or 0) * 1000),
-            flags=GUARD_STREAMS,
-        )
+        options = _options(rendezvous, name, device, timeout)
+        options.rank, options.world_size = c_integer(rank), c_integer(world_size)
         handle = c_void_p()
         check(library.muster_group_open(options, byref(handle)))
         self._own(handle)
@@ -81,6 +91,19 @@ class Group:
         group = cls.__new__(cls)
         group._own(handle)
         return group
+
+    @classmethod
+    def join(
+        cls,
+        rendezvous: str | None = None,
+        *,
+        name: str | None = None,
+        device: str = "cpu",
+        timeout: float | None = None,
+    ) -> Group:
+        """Waits until the running group of this rendezvous and name grows or admits."""
+        options = _options(rendezvous, name, device, timeout)
+        return cls._adopt(make_group(lambda place: library.muster_group_join(options, place)))
 
     def __enter__(self) -> Group:
         return self
@@ -107,15 +130,58 @@ class Group:
             self._handle.alarm.check(status)
         return status == Status.OK
 
-    def split(self, color: int | None, key: int = 0) -> Group | None:
-        """A collective. Ranks of one color form a child, ordered by key; None gives no child."""
-        arguments = (NO_COLOR if color is None else c_integer(color), c_integer(key))
+    def _make_child(self, name: str, *arguments: object) -> c_void_p:
+        """A collective that is given up leaves the ranks out of step."""
         try:
-            child = self._handle.make_child("group_split", *arguments)
+            return self._handle.make_child(name, *arguments)
         except KeyboardInterrupt:
             self.abort("it was interrupted")
             raise
+
+    def split(self, color: int | None, key: int = 0) -> Group | None:
+        """A collective. Ranks of one color form a child, ordered by key; None gives no child."""
+        color = NO_COLOR if color is None else c_integer(color)
+        child = self._make_child("group_split", color, c_integer(key))
         return self._adopt(child) if child else None
+
+    def subgroup(self, ranks: Sequence[int]) -> Group:
+        """A child of these ranks, in this order. Only they call, all with the same list."""
+        child = c_void_p()
+        arguments = (_c_ranks(ranks), len(ranks), byref(child))
+        self._handle.alarm.check(self._handle.call("group_subgroup", *arguments))
+        return self._adopt(child)
+
+    def grow(self, size: int) -> Group:
+        """A collective. A group of `size`: these ranks, and then processes that call join."""
+        return self._adopt(self._make_child("group_grow", c_integer(size)))
+
+    def admit(self, most: int) -> Group | None:
+        """A collective. Grows by those that wait already, up to a size of `most`; None if none."""
+        child = self._make_child("group_admit", c_integer(most))
+        return self._adopt(child) if child else None
+
+    def joiners(self) -> int:
+        """How many processes wait to join, as far as this rank has heard. It never blocks."""
+        return self._handle.call("group_joiners")
+
+    def describe(
+        self, description: str | None = None, job_ranks: Sequence[int] | None = None
+    ) -> None:
+        """Sets what errors and `muster status` call the group and each of its ranks."""
+        if job_ranks is not None and len(job_ranks) != self.size:
+            raise Error(f"job_ranks has {len(job_ranks)} numbers for {self.size} ranks")
+        numbers = None if job_ranks is None else _c_ranks(job_ranks)
+        check(self._handle.call("group_describe", c_text(description), numbers))
+
+    def straggler(self) -> int | None:
+        """The rank that has lately kept the others waiting, step after step. It never blocks."""
+        rank = self._handle.call("group_straggler")
+        return None if rank < 0 else rank
+
+    def lateness(self, rank: int) -> Lateness:
+        found = _library.Lateness()
+        check(self._handle.call("group_lateness", c_integer(rank), found))
+        return Lateness(found.compared, found.times_last, found.cost_ns / 1e9, found.share)
 
     def lost(self) -> list[int]:
         """The ranks that are known to be gone."""
@@ -136,6 +202,10 @@ class Group:
     def abort(self, reason: str | None = None) -> None:
         """Breaks the group on every rank."""
         self._handle.abort(reason)
+
+    def abort_tree(self, reason: str | None = None) -> None:
+        """Breaks the group and all that descend from it, so that every rank can recover."""
+        self._handle.abort(reason, "group_abort_tree")
 
     def close(self) -> None:
         """Waits for what was posted, and frees the group. Raises a failure that no wait has.

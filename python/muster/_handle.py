@@ -131,7 +131,7 @@ class Handle:
         finally:
             self._calls.discard(token)
 
-    def make_child(self, name: str, *arguments: int) -> c_void_p:
+    def make_child(self, name: str, *arguments: object) -> c_void_p:
         try:
             self.waiters.add(threading.get_ident())
             return make_group(lambda place: self.call(name, *arguments, place))
@@ -142,10 +142,10 @@ class Handle:
         finally:
             self.waiters.discard(threading.get_ident())
 
-    def abort(self, reason: str | None) -> None:
+    def abort(self, reason: str | None, name: str = "group_abort") -> None:
         text = c_text(reason)
         self.alarm.note_raised()
-        check(self.call("group_abort", text))
+        check(self.call(name, text))
 
     def wind_up(self) -> None:
         """Waits for what was posted, but not for long while the program fails or another thread

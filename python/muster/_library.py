@@ -2,14 +2,17 @@
 
 import ctypes
 import enum
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+import math
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).parent
 LIBRARY_PATH = PACKAGE / "lib" / "libmuster.so.0"
-ANY_RANK = NO_COLOR = -1
+ANY_RANK = ANY_TAG = NO_COLOR = -1
+NO_DEADLINE = 2**63 - 1
 HOST_BUFFERS = 1
+ACCEPT_FEWER = 4
 GUARD_STREAMS = 16
 
 
@@ -48,7 +51,12 @@ class Options(ctypes.Structure):
         ("flags", c_uint32),
         ("min_ctas", c_int),
         ("max_ctas", c_int),
+        ("gpu_lanes", c_char_p),
     ]
+
+
+class Envelope(ctypes.Structure):
+    _fields_ = [("count", c_size_t), ("dtype", c_int), ("source", c_int), ("tag", c_int)]
 
 
 class Call(ctypes.Structure):
@@ -60,9 +68,33 @@ class Call(ctypes.Structure):
         ("tag", c_int),
         ("source", POINTER(c_int)),
         ("flags", c_uint32),
+        ("envelope", POINTER(Envelope)),
     ]
 
 
+class Transfer(ctypes.Structure):
+    _fields_ = [
+        ("direction", c_int),
+        ("data", c_void_p),
+        ("count", c_size_t),
+        ("dtype", c_int),
+        ("peer", c_int),
+        ("tag", c_int),
+    ]
+
+
+class Lateness(ctypes.Structure):
+    _fields_ = [
+        ("compared", c_uint64),
+        ("times_last", c_uint64),
+        ("cost_ns", c_int64),
+        ("share", ctypes.c_double),
+    ]
+
+
+WriteText = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_void_p)
+_SIZES = POINTER(c_size_t)
+_UNEVEN = [c_void_p, c_void_p, c_void_p, _SIZES, c_int]
 _RESULT, _CALL = POINTER(c_void_p), POINTER(Call)
 _ONE_BUFFER = [c_void_p, c_void_p, c_size_t, c_int]
 _TWO_BUFFERS = [c_void_p, c_void_p, c_void_p, c_size_t, c_int]
@@ -79,6 +111,21 @@ _PARAMETERS: dict[str, list[Any]] = {
     "group_close": [c_void_p],
     "group_lost": [c_void_p, POINTER(c_int), c_int],
     "group_shrink": [c_void_p, c_int, c_void_p],
+    "group_subgroup": [c_void_p, POINTER(c_int), c_int, c_void_p],
+    "group_describe": [c_void_p, c_char_p, POINTER(c_int)],
+    "group_abort_tree": [c_void_p, c_char_p],
+    "group_adopt": [c_void_p, c_void_p],
+    "group_grow": [c_void_p, c_int, c_void_p],
+    "group_admit": [c_void_p, c_int, c_void_p],
+    "group_joiners": [c_void_p],
+    "group_join": [POINTER(Options), c_void_p],
+    "group_straggler": [c_void_p],
+    "group_lateness": [c_void_p, c_int, POINTER(Lateness)],
+    "metrics": [c_int, WriteText, c_void_p],
+    "alloc": [c_size_t, _RESULT],
+    "free": [c_void_p],
+    "peek": [c_void_p, c_int, c_int, c_int64, POINTER(Envelope)],
+    "batch": [c_void_p, POINTER(Transfer), c_size_t, _CALL],
     "send": [*_ONE_BUFFER, c_int, _CALL],
     "recv": [*_ONE_BUFFER, c_int, _CALL],
     "barrier": [c_void_p, _CALL],
@@ -90,6 +137,15 @@ _PARAMETERS: dict[str, list[Any]] = {
     "gather": [*_TWO_BUFFERS, c_int, _CALL],
     "scatter": [*_TWO_BUFFERS, c_int, _CALL],
     "all_to_all": [*_TWO_BUFFERS, _CALL],
+    "scan": [*_TWO_BUFFERS, c_int, _CALL],
+    "exclusive_scan": [*_TWO_BUFFERS, c_int, _CALL],
+    "reduce_scatter_v": [*_UNEVEN, c_int, _CALL],
+    "all_gather_v": [*_UNEVEN, _CALL],
+    "gather_v": [*_UNEVEN, c_int, _CALL],
+    "scatter_v": [*_UNEVEN, c_int, _CALL],
+    "all_to_all_v": [c_void_p, c_void_p, _SIZES, c_void_p, _SIZES, c_int, _CALL],
+    "work_wait_any": [POINTER(c_void_p), c_size_t, c_int64, _SIZES],
+    "work_set_timeout": [c_void_p, c_int64],
     "work_wait": [c_void_p, c_int64],
     "work_wait_stream": [c_void_p, c_void_p],
     "work_wait_queued": [c_void_p, c_int64],
@@ -122,3 +178,10 @@ def c_text(text: str | None) -> bytes | None:
     if text is not None and "\0" in text:
         raise Error(f"{text!r} holds a NUL character")
     return None if text is None else text.encode()
+
+
+def c_timeout(seconds: float | None) -> int:
+    """In milliseconds, where 0 is the default."""
+    if seconds is not None and not 0 < seconds < 1e15:
+        raise Error(f"timeout must be a number of seconds above 0, not {seconds}")
+    return math.ceil((seconds or 0) * 1000)
