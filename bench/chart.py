@@ -6,7 +6,7 @@ import json
 from html import escape
 from pathlib import Path
 
-from suites.host import SIZES, TARGETS, Comparison, complete
+from suites.host import SIZES, TARGETS, Comparison, complete, is_peer
 from suites.samples import Samples
 from suites.tables import size_text
 
@@ -63,7 +63,9 @@ def draw(title: str, speedups: dict[str, list[float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the bench.json of a whole host suite")
-    path = parser.parse_args().results
+    parser.add_argument("--heap", action="store_true", help="muster with muster_alloc's buffers")
+    arguments = parser.parse_args()
+    path, own = arguments.results, "muster heap" if arguments.heap else "muster"
     samples = Samples()
     try:
         runs = json.loads(path.read_text())["runs"]
@@ -72,8 +74,9 @@ def main() -> None:
         ranks = runs[0]["records"][0]["ranks"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         parser.error(f"{path} holds no results of compare.py: {error!r}")
-    peers = sorted({run["label"] for run in runs if not run["label"].startswith("muster")})
-    speedups = {op: complete(Comparison(samples, op, SIZES).speedups(peers)) for op in TARGETS}
+    # Labels that end in brackets are of other timings than the headline's.
+    peers = [run["label"] for run in runs if is_peer(run["label"]) and run["label"][-1] != ")"]
+    speedups = {op: complete(Comparison(samples, op, SIZES).speedups(peers, own)) for op in TARGETS}
     if missing := [operation for operation, row in speedups.items() if not row]:
         parser.error(f"{path} lacks a size or a peer for {', '.join(missing)}")
     title = (

@@ -76,7 +76,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=positive, help="time for a suite's repeats, or to watch a fault")
     add("--time-ms", type=positive, help="time for each row of a run (default 40; GPU 300)")
     add("--idle-ms", type=positive, default=10000, help="the wait in one-core (default 10000)")
-    add("--rewrite", action="store_true", help="dirty host inputs before each call")
+    add("--rewrite", action="store_true", help="dirty inputs in tcp, and in host's loop timing")
+    timings = "of host: call, use, loop (default: call,use)"
+    add("--timings", type=names_from(host.TIMINGS), default=["call", "use"], help=timings)
     add("--build", type=Path, default=BENCH.parent / "build", help="CMake's build folder")
     add("--python", default=sys.executable, help="an interpreter that has PyTorch")
     add("--json", type=Path, help="where raw results go (default: bench.json in the build folder)")
@@ -113,6 +115,7 @@ def main() -> int:
         time_ms=arguments.time_ms,
         idle_ms=arguments.idle_ms,
         rewrite=arguments.rewrite,
+        timings=arguments.timings,
         faults=arguments.faults,
     )
     print(f"{processor()}, load {os.getloadavg()[0]:.1f}")

@@ -49,6 +49,8 @@ static bench_status open_world(bench_job *job) {
 #ifdef OPEN_MPI
     snprintf(job->version, sizeof job->version, "%d.%d.%d", OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
              OMPI_RELEASE_VERSION);
+#elif defined(I_MPI_VERSION)
+    snprintf(job->version, sizeof job->version, "%s", I_MPI_VERSION);
 #else
     snprintf(job->version, sizeof job->version, "%s", MPICH_VERSION);
 #endif
@@ -96,6 +98,14 @@ static bench_status make_call(bench_job *job, const bench_call *call) {
     return check(job, post(call, (int)call->count, type, op));
 }
 
+static bench_status allocate(bench_job *job, size_t bytes, void **data) {
+    return check(job, MPI_Alloc_mem((MPI_Aint)bytes, MPI_INFO_NULL, (void *)data));
+}
+
+static void release(void *data) {
+    MPI_Free_mem(data);
+}
+
 static void close_world(bench_job *job, bool failed) {
     (void)job;
     if (failed)
@@ -110,6 +120,8 @@ int main(int argc, char **argv) {
         .open = open_world,
         .call = make_call,
         .close = close_world,
+        .allocate = allocate,
+        .release = release,
     };
     return peer_main(&mpi, argc, argv);
 }

@@ -22,8 +22,13 @@ int peer_main(const bench_library *library, int argc, char **argv) {
     return bench_run_suite(library, &options, argv[0]);
 }
 
-static bench_status pass_on(bench_job *job, const bench_job *meeting, bench_status status) {
+bench_status peer_pass_on(bench_job *job, const bench_job *meeting, bench_status status) {
     return status == BENCH_OK ? status : bench_error(job, BENCH_FAILED, "%s", meeting->error);
+}
+
+bool peer_is_maximum(const bench_call *call) {
+    return call->kind == BENCH_ALL_REDUCE && call->in == call->out && call->dtype == MUSTER_F64 &&
+           call->op == MUSTER_MAX && call->count <= BENCH_MOST_MAXIMA;
 }
 
 bench_status peer_meet(bench_job *job, bench_job *meeting) {
@@ -32,13 +37,13 @@ bench_status peer_meet(bench_job *job, bench_job *meeting) {
     bench_status status = bench_muster.open(meeting);
     job->rank = meeting->rank;
     job->size = meeting->size;
-    return pass_on(job, meeting, status);
+    return peer_pass_on(job, meeting, status);
 }
 
 bench_status peer_share(bench_job *job, bench_job *meeting, void *data, size_t bytes, int root) {
     bench_call call = {.kind = BENCH_BROADCAST, .out = data, .count = bytes, .peer = root};
     call.dtype = MUSTER_U8;
-    return pass_on(job, meeting, bench_muster.call(meeting, &call));
+    return peer_pass_on(job, meeting, bench_muster.call(meeting, &call));
 }
 
 bench_status peer_open_gpu(bench_job *job) {

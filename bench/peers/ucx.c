@@ -74,7 +74,6 @@ static bench_status receive_bytes(bench_job *job, void *data, size_t bytes) {
     return complete(job, ucp_tag_recv_nbx(ucx.worker, data, bytes, TAG, UINT64_MAX, &defaults));
 }
 
-/* The one collective that the measuring core needs for itself. */
 static bench_status keep_maxima(bench_job *job, double *values, size_t count) {
     double theirs[BENCH_MOST_MAXIMA];
     BENCH_TRY(send_bytes(job, values, count * sizeof *values));
@@ -90,7 +89,7 @@ static bench_status make_call(bench_job *job, const bench_call *call) {
         return send_bytes(job, call->in, bytes);
     if (call->kind == BENCH_RECV)
         return receive_bytes(job, call->out, bytes);
-    if (call->kind == BENCH_ALL_REDUCE && call->in == call->out)
+    if (call->kind == BENCH_BARRIER || peer_is_maximum(call))
         return keep_maxima(job, call->out, call->count);
     return bench_error(job, BENCH_UNSUPPORTED, "UCX has no collectives");
 }

@@ -20,6 +20,7 @@ class Context:
     time_ms: int | None
     idle_ms: int
     rewrite: bool
+    timings: list[str]
     faults: list[str]
 
     def check_gpu(self) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 from .jobs import Job
 
 BENCH = Path(__file__).resolve().parent.parent
-PEERS = ["openmpi", "mpich", "gloo", "ucx", "nccl", "torch"]
+MPIS = ["intelmpi", "openmpi", "openmpi5", "mpich"]
+PEERS = [*MPIS, "bare", "gloo", "ucx", "nccl", "torch"]
 
 COMMON_SETTINGS = {
     # MPI and Gloo allocate scratch memory in each large call. Left to its defaults, malloc hands
@@ -29,12 +30,14 @@ OPEN_MPI_SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl_vader_eager_limit": "8192",  # by default 4 KiB and its header just miss it
     "OMPI_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_prte_if_include": "lo",
     "OMPI_MCA_btl_tcp_if_include": "lo",
 }
 # No one setting of Open MPI is its fastest at all sizes, so each of these counts as a peer.
 OPEN_MPI_VARIANTS = {
-    "openmpi two-copy": {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"},
-    "openmpi ucx": {
+    "two-copy": {"OMPI_MCA_btl_vader_single_copy_mechanism": "none", "OMPI_MCA_smsc": "^cma"},
+    "ucx": {
         "OMPI_MCA_pml": "ucx",
         "OMPI_MCA_pml_ucx_tls": "any",
         "OMPI_MCA_pml_ucx_devices": "any",
@@ -124,7 +127,8 @@ class Machine:
             found = self._find_package("torch")
             return None if found else f"{self.python} has no PyTorch (--python names another)"
         if not (self.programs / f"bench_{peer}").exists():
-            return f"bench_{peer} was not built, for want of the library's headers"
+            cure = " (CMake's BENCH_MPI_PREFIXES says where an MPI is)" * (peer in MPIS)
+            return f"bench_{peer} was not built, for want of the library's headers{cure}"
         return None
 
     def with_peers(self, *candidates: str) -> list[str]:
@@ -137,31 +141,55 @@ class Machine:
                 present.append(peer)
         return present
 
-    def open_mpi_variants(self) -> list[str]:
-        launcher = Path((self.programs / "bench_openmpi.launcher").read_text())
-        has_ucx = "mca:pml:ucx:" in _output_of(str(launcher.with_name("ompi_info")), "--parsable")
-        return [name for name in OPEN_MPI_VARIANTS if has_ucx or name != "openmpi ucx"]
+    def _mpirun(self, library: str) -> Path:
+        return Path((self.programs / f"bench_{library}.launcher").read_text())
 
-    def _launcher(self, library: str, placement: Placement) -> Job:
+    def variants(self, library: str) -> list[str]:
+        """The library's name, and that name with a word for each other way to run it."""
+        words = ["heap"] if library in ("muster", "intelmpi") else []
+        if library.startswith("openmpi"):
+            parts = _output_of(str(self._mpirun(library).with_name("ompi_info")), "--parsable")
+            words = [word for word in OPEN_MPI_VARIANTS if word != "ucx" or "mca:pml:ucx:" in parts]
+        return [library, *(f"{library} {word}" for word in words)]
+
+    def _intel_launcher(self, placement: Placement, uses_heap: bool) -> Job:
+        """Its launcher is told the ranks' cores, since its collectives go by where ranks are."""
+        mpirun = self._mpirun("intelmpi")
+        settings = {
+            "I_MPI_ROOT": str(mpirun.parent.parent),  # where its tuning files are
+            "I_MPI_FABRICS": "shm",
+            "I_MPI_HYDRA_IFACE": "lo",
+            "I_MPI_SHM_HEAP": str(int(uses_heap)),
+        }
+        if placement.cpus and not placement.crowded:
+            masks = (f"{sum(1 << cpu for cpu in share):x}" for share in placement.cpus)
+            settings["I_MPI_PIN_DOMAIN"] = f"[{','.join(masks)}]"
+        options = ["-launcher", "fork", "-localhost", "127.0.0.1", "-n", str(placement.ranks)]
+        return Job([str(mpirun.with_name("mpiexec.hydra")), *options], settings)
+
+    def _launcher(self, library: str, variant: str, placement: Placement) -> Job:
         ranks = ["-n", str(placement.ranks)]
-        if library not in ("openmpi", "mpich"):
+        if library == "intelmpi":
+            return self._intel_launcher(placement, variant == "heap")
+        if library not in MPIS:
             sharing = ["--share-gpu"] * placement.share_gpu
             going = ["--keep-going"] * placement.keep_going
             return Job([str(self.programs / "muster"), "run", *ranks, *sharing, *going, "--"])
-        mpirun = (self.programs / f"bench_{library}.launcher").read_text()
+        mpirun = str(self._mpirun(library))
         if library == "mpich":
             return Job([mpirun, *ranks, "-bind-to", "none", "-hosts", "127.0.0.1"])
         settings = {
             "OMPI_MCA_btl": "self,tcp" if placement.tcp else "self,vader",
             "OMPI_MCA_mpi_yield_when_idle": str(int(placement.crowded)),
         }
+        settings |= OPEN_MPI_VARIANTS.get(variant, {})
         options = ["--oversubscribe", "--bind-to", "none"]
         return Job([mpirun, *ranks, *options], OPEN_MPI_SETTINGS | settings)
 
     def job(self, name: str, placement: Placement, arguments: list[str], **extra: str) -> Job:
         """`name` is a library's, or a variant's."""
-        library = name.split()[0]
-        launcher = self._launcher(library, placement)
+        library, _, variant = name.partition(" ")
+        launcher = self._launcher(library, variant, placement)
         command = launcher.command
         # Gloo has several threads for each rank, and is slower when they are confined.
         if placement.cpus and library != "gloo":
@@ -171,7 +199,9 @@ class Machine:
             command += [self.python, str(BENCH / "torch_peer.py")]
         else:
             command += [str(self.programs / f"bench_{library}")]
-        settings = COMMON_SETTINGS | launcher.environment | OPEN_MPI_VARIANTS.get(name, {}) | extra
+        if variant == "heap" or library == "bare":
+            arguments = [*arguments, "--heap"]
+        settings = COMMON_SETTINGS | launcher.environment | extra
         if placement.share_gpu:
             settings.setdefault("MUSTER_GPU_TRANSPORT", "nccl")
         if placement.tcp:

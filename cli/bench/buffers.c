@@ -1,7 +1,6 @@
 #include "bench/buffers.h"
 
 #include "bench/cuda.h"
-#include "bench/pattern.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -17,19 +16,32 @@ bool bench_takes_part(const bench_job *job, const bench_case *what) {
     return what->operation->kind != BENCH_SEND || job->rank == 0 || job->rank == what->peer;
 }
 
-static void release(bench_buffer *buffer) {
-    free(buffer->host);
+static void release(const bench_library *heap, bench_buffer *buffer) {
+    if (buffer->allocation)
+        (heap ? heap->release : free)(buffer->allocation);
     bench_cuda_free(buffer->device);
     *buffer = (bench_buffer){0};
 }
 
-static bench_status reserve(bench_buffer *buffer, bench_job *job, size_t bytes) {
+static bench_status allocate(const bench_library *heap, bench_buffer *buffer, bench_job *job,
+                             size_t bytes) {
+    if (heap)
+        BENCH_TRY(heap->allocate(job, bytes + PAGE_BYTES, &buffer->allocation));
+    else
+        buffer->allocation = malloc(bytes + PAGE_BYTES);
+    if (!buffer->allocation)
+        return bench_error(job, BENCH_FAILED, "no memory for a buffer of %zu bytes", bytes);
+    buffer->host =
+        (unsigned char *)buffer->allocation + -(uintptr_t)buffer->allocation % PAGE_BYTES;
+    return BENCH_OK;
+}
+
+static bench_status reserve(const bench_library *heap, bench_buffer *buffer, bench_job *job,
+                            size_t bytes) {
     if (bytes >= buffer->capacity) {
         size_t capacity = (bytes / PAGE_BYTES + 1) * PAGE_BYTES;
-        release(buffer);
-        buffer->host = aligned_alloc(PAGE_BYTES, capacity);
-        if (!buffer->host)
-            return bench_error(job, BENCH_FAILED, "no memory for a buffer of %zu bytes", bytes);
+        release(heap, buffer);
+        BENCH_TRY(allocate(heap, buffer, job, capacity));
         if (job->stream)
             BENCH_TRY(bench_cuda_alloc(job, capacity, &buffer->device));
         buffer->capacity = capacity;
@@ -84,8 +96,12 @@ static bench_status lay_out(bench_buffers *buffers, bench_job *job, const bench_
     bool gets = bench_takes_part(job, what) && (is_root || !has(what, BENCH_TO_ROOT));
     if (is_root && has(what, BENCH_FROM_ROOT) && !has(what, BENCH_IN_BLOCKS))
         gets = false;
-    BENCH_TRY(reserve(&buffers->in, job, gives * (has(what, BENCH_IN_BLOCKS) ? all : own)));
-    return reserve(&buffers->out, job, gets * (has(what, BENCH_OUT_BLOCKS) ? all : own));
+    if (what->in_place)
+        gives = false;
+    BENCH_TRY(reserve(buffers->heap, &buffers->in, job,
+                      gives * (has(what, BENCH_IN_BLOCKS) ? all : own)));
+    return reserve(buffers->heap, &buffers->out, job,
+                   gets * (has(what, BENCH_OUT_BLOCKS) ? all : own));
 }
 
 static void fill(bench_buffers *buffers, const bench_job *job, const bench_case *what) {
@@ -104,10 +120,12 @@ bench_status bench_buffers_prepare(bench_buffers *buffers, bench_job *job, const
     BENCH_TRY(lay_out(buffers, job, what));
     if (buffers->in.bytes)
         fill(buffers, job, what);
+    if (what->in_place)
+        bench_tile_make(&buffers->operands, what, job->size, job->rank, 0);
     bench_kind kind = what->operation->kind;
     buffers->call = (bench_call){
         .kind = kind,
-        .in = address(&buffers->in),
+        .in = address(what->in_place ? &buffers->out : &buffers->in),
         .out = address(kind == BENCH_BROADCAST && job->rank == 0 ? &buffers->in : &buffers->out),
         .count = block_count(job, what),
         .counts = has(what, BENCH_UNEVEN) ? buffers->counts : NULL,
@@ -124,10 +142,18 @@ bench_status bench_buffers_spoil(bench_buffers *buffers, bench_job *job) {
     return upload(&buffers->out, job);
 }
 
-void bench_buffers_rewrite(bench_buffers *buffers) {
+void bench_buffers_rewrite(bench_buffers *buffers, const bench_case *what) {
+    if (what->in_place)
+        bench_tile_fill(&buffers->operands, buffers->out.host, buffers->call.count);
     volatile unsigned char *data = buffers->in.host;
     for (size_t at = 0, end = buffers->in.bytes; at < end; at += LINE_BYTES)
         data[at] = data[at];
+}
+
+void bench_buffers_read(const bench_buffers *buffers) {
+    const volatile unsigned char *data = buffers->out.host;
+    for (size_t at = 0, end = buffers->out.bytes; at < end; at += LINE_BYTES)
+        (void)data[at];
 }
 
 static bench_status verify_block(const bench_buffers *buffers, bench_job *job,
@@ -165,8 +191,8 @@ bench_status bench_buffers_verify(bench_buffers *buffers, bench_job *job, const 
 }
 
 void bench_buffers_free(bench_buffers *buffers) {
-    release(&buffers->in);
-    release(&buffers->out);
+    release(buffers->heap, &buffers->in);
+    release(buffers->heap, &buffers->out);
     free(buffers->counts);
     buffers->counts = NULL;
 }

@@ -70,6 +70,9 @@ struct bench_library {
     bench_status (*recover)(bench_job *job);
     /* Also after a failed open. With `failed`, the other ranks must not be left waiting. */
     void (*close)(bench_job *job, bool failed);
+    /* Host memory from the library's shared heap, while the job is open. Both may be NULL. */
+    bench_status (*allocate)(bench_job *job, size_t bytes, void **data);
+    void (*release)(void *data);
 };
 
 /* Its state is the muster_group. */

@@ -43,11 +43,14 @@ static void plan_calls(trial *t) {
 
 static bench_status make_calls(const trial *t, int iterations) {
     bench_status (*call)(bench_job *, const bench_call *) = t->job->library->call;
+    bool rewrites = t->method->rewrite && !t->method->alone;
     for (int i = 0; i < iterations; i++) {
         for (int step = 0; step < t->call_count; step++) {
-            if (t->method->rewrite && t->calls[step].kind != BENCH_RECV)
-                bench_buffers_rewrite(t->buffers);
+            if (rewrites && t->calls[step].kind != BENCH_RECV)
+                bench_buffers_rewrite(t->buffers, t->what);
             BENCH_TRY(call(t->job, &t->calls[step]));
+            if (t->method->read && t->calls[step].kind != BENCH_SEND)
+                bench_buffers_read(t->buffers);
         }
     }
     return BENCH_OK;
@@ -77,6 +80,20 @@ static bench_status time_on_cpu(const trial *t, int iterations, batch_times *tim
     return BENCH_OK;
 }
 
+/* The barrier keeps one rank's rewrite out of the time that another waits for it. */
+static bench_status time_alone(const trial *t, int iterations, batch_times *times) {
+    static const bench_call barrier = {.kind = BENCH_BARRIER, .dtype = MUSTER_F32};
+    for (int i = 0; i < iterations; i++) {
+        if (t->method->rewrite)
+            bench_buffers_rewrite(t->buffers, t->what);
+        BENCH_TRY(t->job->library->call(t->job, &barrier));
+        batch_times one;
+        BENCH_TRY(time_on_cpu(t, 1, &one));
+        times->host = times->total += one.total;
+    }
+    return BENCH_OK;
+}
+
 /* The first call follows a wait and finds the caches cold, so the host time is that of the rest. */
 static bench_status time_on_gpu(const trial *t, int iterations, batch_times *times) {
     int cold = iterations > 1;
@@ -91,7 +108,9 @@ static bench_status time_on_gpu(const trial *t, int iterations, batch_times *tim
 
 static bench_status time_batch(const trial *t, int iterations, batch_times *times) {
     *times = (batch_times){0};
-    bench_status status = (t->job->stream ? time_on_gpu : time_on_cpu)(t, iterations, times);
+    bench_status status = t->job->stream     ? time_on_gpu(t, iterations, times)
+                          : t->method->alone ? time_alone(t, iterations, times)
+                                             : time_on_cpu(t, iterations, times);
     if (status == BENCH_OK)
         status = bench_finish(t->job);
     if (t->call_count == 1 && t->calls[0].kind == BENCH_RECV)

@@ -12,6 +12,8 @@ typedef struct bench_method {
     int batches;
     int iterations; /* calls in a batch */
     bool rewrite;   /* dirty the input before each call, inside the timed loop */
+    bool read;      /* read the output after each call, inside the timed loop */
+    bool alone;     /* time each call by itself, after the rewrite and a barrier */
 } bench_method;
 
 /* Seconds for each call, on each batch's slowest rank. A ping-pong's call is half a round trip. */

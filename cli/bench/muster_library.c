@@ -112,6 +112,10 @@ static void close_group(bench_job *job, bool failed) {
     job->state = NULL;
 }
 
+static bench_status allocate(bench_job *job, size_t bytes, void **data) {
+    return bench_muster_check(job, muster_alloc(bytes, data));
+}
+
 const bench_library bench_muster = {
     .name = "muster",
     .styles = {[STYLE_PLAIN] = "plain", [STYLE_HANDLE] = "handle"},
@@ -120,4 +124,6 @@ const bench_library bench_muster = {
     .finish = flush,
     .recover = shrink,
     .close = close_group,
+    .allocate = allocate,
+    .release = muster_free,
 };

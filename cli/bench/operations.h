@@ -37,7 +37,8 @@ typedef struct bench_case {
     muster_dtype dtype;
     muster_op op;
     int style;
-    int peer; /* rank 0's partner in transfers */
+    int peer;      /* rank 0's partner in transfers */
+    bool in_place; /* an all-reduce's input is its output */
 } bench_case;
 
 #endif

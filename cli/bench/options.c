@@ -131,6 +131,10 @@ static const struct option long_options[] = {
     {"iterations", required_argument, NULL, 'I'},
     {"timeout-ms", required_argument, NULL, 'O'},
     {"rewrite", no_argument, NULL, 'R'},
+    {"in-place", no_argument, NULL, 'i'},
+    {"read", no_argument, NULL, 'r'},
+    {"alone", no_argument, NULL, 'A'},
+    {"heap", no_argument, NULL, 'H'},
     {"share-gpu", no_argument, NULL, 'G'},
     {"json", no_argument, NULL, 'J'},
     {"help", no_argument, NULL, 'h'},
@@ -171,6 +175,10 @@ static bool read_value(const parser *p, int key) {
 static bool read_option(const parser *p, int key, const char *word) {
     bench_options *options = p->options;
     bool *flag = key == 'R'   ? &options->method.rewrite
+                 : key == 'i' ? &options->in_place
+                 : key == 'r' ? &options->method.read
+                 : key == 'A' ? &options->method.alone
+                 : key == 'H' ? &options->heap
                  : key == 'G' ? &options->share_gpu
                  : key == 'J' ? &options->json
                  : key == 'h' ? &options->help
@@ -184,13 +192,25 @@ static bool read_option(const parser *p, int key, const char *word) {
     return key == '?' ? refuse(p, "there is no option '%.40s'", word) : read_value(p, key);
 }
 
+/* One of the given options that only the CPU has, or NULL. */
+static const char *cpu_option(const bench_options *options) {
+    return options->heap             ? "--heap"
+           : options->in_place       ? "--in-place"
+           : options->method.rewrite ? "--rewrite"
+           : options->method.read    ? "--read"
+           : options->method.alone   ? "--alone"
+                                     : NULL;
+}
+
 static bool check_together(const parser *p) {
     const bench_options *options = p->options;
     bool on_gpu = bench_is_gpu(options->device);
     if (!on_gpu && strcmp(options->device, "cpu") != 0)
         return refuse(p, "--device takes cpu, cuda or cuda:N, not '%.40s'", options->device);
-    if (on_gpu && options->method.rewrite)
-        return refuse(p, "--rewrite is about the CPU's caches, so it needs --device cpu");
+    if (on_gpu && cpu_option(options))
+        return refuse(p, "%s is about host memory, so it needs --device cpu", cpu_option(options));
+    if (options->heap && !p->library->allocate)
+        return refuse(p, "--heap: %s has no shared heap", p->library->name);
     if (options->share_gpu && (!on_gpu || !options->ranks))
         return refuse(p, "--share-gpu needs --device cuda and -n");
     return true;
@@ -222,6 +242,7 @@ bool bench_parse_options(bench_options *options, const bench_library *library, i
     choose_default(&options->styles, 0);
     if (!options->sizes.count)
         bench_sizes_add(&options->sizes, "8:64M:8");
+    options->method.rewrite |= options->in_place;
     return check_together(&p);
 }
 
@@ -244,6 +265,10 @@ void bench_print_help(const bench_library *library, const char *program) {
            "  --style LIST      how calls are made: %s (default)%s%s\n"
            "  --peer RANK       rank 0's partner in ping_pong and stream (default 1)\n"
            "  --rewrite         dirty the input before each call; the time includes that\n"
+           "  --in-place        the same, and all_reduce overwrites its input\n"
+           "  --read            read the output after each call; the time includes that\n"
+           "  --alone           time each call by itself, after the rewrite and a barrier\n"
+           "  --heap            take buffers from the library's shared heap\n"
            "  --time-ms MS      time to spend on each row (default %d)\n"
            "  --batches N       timed batches in each row (default: 3 to 15, to fit the time)\n"
            "  --iterations N    calls in each batch (default: to fit the time)\n"

@@ -22,6 +22,8 @@ typedef struct bench_options {
     int timeout_ms;
     int peer;
     int ranks; /* to start on this machine; 0 under a launcher */
+    bool heap;
+    bool in_place;
     bool share_gpu;
     bool json;
     bool help;

@@ -5,21 +5,43 @@
 #include <stdio.h>
 #include <unistd.h>
 
+static void print_flag(const char *name, bool value) {
+    printf("\"%s\": %s, ", name, value ? "true" : "false");
+}
+
 static void begin_json(const bench_report *report) {
+    const bench_options *options = report->options;
     const bench_job *job = report->job;
     printf("{\"library\": \"%s\", \"version\": ", job->library->name);
     cli_print_quoted(stdout, job->version);
-    printf(", \"ranks\": %d, \"device\": \"%s\", \"rewrite\": %s, \"results\": [", job->size,
-           job->stream ? "cuda" : "cpu", report->options->method.rewrite ? "true" : "false");
+    printf(", \"ranks\": %d, \"device\": \"%s\", ", job->size, job->stream ? "cuda" : "cpu");
+    print_flag("rewrite", options->method.rewrite);
+    print_flag("in_place", options->in_place);
+    print_flag("read", options->method.read);
+    print_flag("alone", options->method.alone);
+    print_flag("heap", options->heap);
+    printf("\"results\": [");
+}
+
+static void describe_method(const bench_options *options) {
+    printf("# Size is the larger buffer's. Time is the median batch on its slowest rank. Inputs "
+           "are %s.\n",
+           options->method.rewrite ? "rewritten" : "unchanged");
+    if (options->heap)
+        printf("# Buffers are from the shared heap.\n");
+    if (options->in_place)
+        printf("# all_reduce is in place.\n");
+    if (options->method.alone)
+        printf("# Each call is timed alone, after a barrier.\n");
+    if (options->method.read)
+        printf("# Time includes reading the result.\n");
 }
 
 static void begin_table(const bench_report *report) {
     const bench_job *job = report->job;
     printf("# %s %s, %d rank%s on the %s\n", job->library->name, job->version, job->size,
            job->size == 1 ? " (start more with -n)" : "s", job->stream ? "GPU" : "CPU");
-    printf("# Size is the larger buffer's. Time is the median batch on its slowest rank. Inputs "
-           "are %s.\n",
-           report->options->method.rewrite ? "rewritten" : "unchanged");
+    describe_method(report->options);
     printf("%-16s %11s %-6s %-4s %-7s %12s %11s %11s%s  %s\n", "# operation", "size", "dtype", "op",
            "style", "time us", "algbw GB/s", "busbw GB/s", job->stream ? "     host us" : "",
            "data");

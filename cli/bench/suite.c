@@ -45,6 +45,7 @@ static bool find_case(const bench_options *options, int number, bench_case *what
     what->op = (muster_op)options->ops.items[op];
     what->dtype = (muster_dtype)options->dtypes.items[dtype];
     what->peer = options->peer;
+    what->in_place = options->in_place && what->operation->kind == BENCH_ALL_REDUCE;
     bool is_barrier = what->operation->kind == BENCH_BARRIER;
     what->bytes = is_barrier ? 0 : options->sizes.bytes[size];
     if (is_barrier && size + dtype > 0)
@@ -94,13 +95,15 @@ int bench_run_suite(const bench_library *library, const bench_options *options,
     job.timeout_ms = options->timeout_ms;
     if (library->open(&job) != BENCH_OK)
         return bench_conclude(&job, BENCH_FAILED, program);
-    bench_buffers buffers = {0};
+    bench_buffers buffers = {.heap = options->heap ? library : NULL};
     bench_report report = bench_report_begin(&job, options);
     bench_status status = run_cases(&job, &buffers, &report);
     bench_report_end(&report, status == BENCH_OK ? NULL : job.error);
     /* A launcher ends the job when a rank fails, so none leaves before rank 0 has reported. */
     if (status == BENCH_UNSUPPORTED || status == BENCH_WRONG)
         bench_maximum(&job, &(double){0}, 1);
+    if (buffers.heap) /* MPI's heap ends with the job */
+        bench_buffers_free(&buffers);
     int exit_status = bench_conclude(&job, status, program);
     bench_buffers_free(&buffers);
     return exit_status;

@@ -19,6 +19,15 @@ TEST(every_dtype_and_op_is_verified) {
     CHECK_EQ(count_pieces(table, "verified"), 14 * 8 - impossible);
 }
 
+TEST(each_way_to_time_is_verified) {
+    const char *table = run_command(0, "muster bench -n 3 all -s 12,100K --heap --in-place --alone "
+                                       "--batches 1 --iterations 2");
+    CHECK_EQ(count_pieces(table, "verified"), 15 * 2);
+    CHECK_TEXT(table, "shared heap", "rewritten", "in place", "timed alone");
+    CHECK_TEXT(run_command(0, "muster bench -n 2 -s 100K --in-place --read --time-ms 2"),
+               "reading the result", "verified");
+}
+
 TEST(a_time_limit_picks_the_counts) {
     CHECK_TEXT(run_command(0, "muster bench -n 2 ping-pong -s 0,1K --time-ms 5 --rewrite"),
                "rewritten", "0 B", "1 KiB", "verified");
@@ -53,6 +62,7 @@ TEST(bad_arguments_are_named) {
         {"muster bench --batches 1001", "from 1 to 1000"},
         {"muster bench --device tpu", "not 'tpu'"},
         {"muster bench --device cuda --rewrite", "needs --device cpu"},
+        {"muster bench --device cuda --heap", "--heap is about host memory"},
         {"muster bench --share-gpu", "needs --device cuda and -n"},
         {"muster bench -- -n", "after --"},
         {"muster bench \"$(printf 'a\\033b')\"", "a\\u001bb"},

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ BENCH = Path(__file__).resolve().parents[2] / "bench"
 BUILD = Path(os.environ["BUILD_FOLDER"])
 sys.path.insert(0, str(BENCH))
 
-from suites import host, jobs, samples  # noqa: E402
+from suites import host, jobs, machine, samples  # noqa: E402
 
 
 def bench_json(*arguments):
@@ -82,17 +83,33 @@ class Jobs(unittest.TestCase):
 
 class Suites(unittest.TestCase):
     def test_host_against_each_mpi(self):
-        for peer in ("openmpi", "mpich"):
+        for peer in machine.MPIS:
             with self.subTest(peer):
                 if not (BUILD / "bin" / f"bench_{peer}").exists():
                     self.skipTest(f"{peer} is not installed")
-                text, _ = compare("host", "--sizes", "4K", "--peers", peer)
-                self.assertEqual(text.count("geometric mean"), 6)
+                text, _ = compare("host", "--sizes", "4K", "--peers", peer, "--timings", "call")
+                self.assertEqual(text.count("best peer / muster, geometric mean"), 6)
                 self.assertNotIn("not measured", text)
+
+    def test_each_timing_against_the_bare_loop(self):
+        narrow = ["--sizes", "12,20K", "--peers", "bare", "--ranks", "3"]
+        text, runs = compare("host", *narrow, "--timings", "call,use,loop")
+        self.assertEqual({run["status"] for run in runs}, {0})
+        self.assertEqual(len(re.findall(r"muster heap / bare, geometric mean: \d", text)), 3)
+        self.assertFalse([row for run in runs for row in run["records"] if "skipped" in row])
+        headers = {run["label"]: run["records"][0] for run in runs}
+        flags = ("heap", "rewrite", "in_place", "alone", "read")
+        for label, expected in {
+            "muster": ["rewrite", "in_place", "alone"],
+            "muster heap (use)": ["heap", "rewrite", "in_place", "read"],
+            "bare (loop)": ["heap"],
+        }.items():
+            self.assertEqual([flag for flag in flags if headers[label][flag]], expected)
 
     @unittest.skipUnless(importlib.util.find_spec("torch"), "this Python has no PyTorch")
     def test_host_against_gloo(self):
-        text, _ = compare("host", "--sizes", "4K", "--peers", "gloo", "--seconds", "600")
+        narrow = ["--sizes", "4K", "--peers", "gloo", "--timings", "call"]
+        text, _ = compare("host", *narrow, "--seconds", "600")
         self.assertNotIn("not measured", text)
 
     def test_an_absent_peer_is_named(self):

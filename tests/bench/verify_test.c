@@ -77,6 +77,19 @@ RANKS_TEST(the_warm_up_does_not_stand_in_for_timed_calls, RANKS) {
     close_job(&job);
 }
 
+RANKS_TEST(an_all_reduce_in_place_is_verified, RANKS) {
+    bench_job job = open_job();
+    bench_case what = {bench_find_operation("all_reduce"), BYTES, MUSTER_I32, .in_place = true};
+    bench_method rewriting = method;
+    bench_result result;
+    rewriting.rewrite = true;
+    CHECK_EQ(bench_measure(&job, &buffers, &what, &rewriting, &result), BENCH_OK);
+    CHECK(buffers.call.in == buffers.call.out);
+    fault = IDLE_ONCE_WARM;
+    CHECK_EQ(bench_measure(&job, &buffers, &what, &rewriting, &result), BENCH_WRONG);
+    close_job(&job);
+}
+
 RANKS_TEST(another_reduction_than_the_one_asked_for_is_caught, RANKS) {
     bench_job job = open_job();
     fault = OTHER_OP;
