@@ -273,6 +273,17 @@ class HostFaults(FaultCase):
         with self.assertRaisesRegex(RuntimeError, "rank 1 aborted the group"):
             future.wait()
 
+    def test_a_subgroup_is_in_the_default_groups_tree(self):
+        self.warm_up()
+        group = dist.new_group([1, 2])
+        self.sync()
+        if self.rank == 0:
+            dist.group.WORLD._get_backend(self.device).abort_tree("it starts afresh")
+        elif self.rank == 1:
+            with self.raises("it starts afresh"):
+                dist.barrier(group)
+        self.sync()
+
     def test_another_thread_can_abort(self):
         self.warm_up()
         if self.rank == 0:

@@ -25,6 +25,17 @@ Function = Callable[..., Any]
 _may_split = contextvars.ContextVar("may_split", default=True)
 
 
+def _introduce(group: Any, job_ranks: list[int]) -> None:
+    """The default group has no `job_ranks`. All backends descend from its first."""
+    root = next(filter(is_musters, backends_of(dist.group.WORLD if job_ranks else group)), None)
+    for backend in filter(is_musters, backends_of(group)):
+        if job_ranks:
+            backend.set_job_ranks(job_ranks)
+        if root and root is not backend:
+            backend.descend_from(root)
+        backend.adopt_names()
+
+
 def _new_process_group_helper(original: Function, *arguments: Any, **keywords: Any) -> Any:
     """Tells muster's backends their names, and keeps stock NCCL from splitting for them."""
     given = inspect.signature(original).bind(*arguments, **keywords).arguments
@@ -35,10 +46,8 @@ def _new_process_group_helper(original: Function, *arguments: Any, **keywords: A
         group, store = original(*arguments, **keywords)
     finally:
         _may_split.reset(earlier)
-    for backend in filter(is_musters, backends_of(group) if ours else []):
-        if job_ranks := given["global_ranks_in_group"]:
-            backend.set_job_ranks(job_ranks)
-        backend.adopt_names()
+    if ours:
+        _introduce(group, given["global_ranks_in_group"])
     return group, store
 
 

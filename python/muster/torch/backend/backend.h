@@ -91,6 +91,9 @@ class Backend : public LikeGloo {
     c10::intrusive_ptr<c10d::Backend>
     shrink(const std::vector<int64_t> &excluded, int flags,
            const c10::intrusive_ptr<Options> &options) OVERRIDE_SINCE_2_10;
+    // So that aborting the parent's tree also breaks this backend's groups.
+    void descend_from(Backend &parent);
+    void abort_tree(const std::string &reason);
     uint64_t split_count() const {
         return splits_;
     }

@@ -49,6 +49,18 @@ Backend::once_for(const Store &store, c10::function_ref<c10::intrusive_ptr<c10d:
     return child;
 }
 
+void Backend::descend_from(Backend &parent) {
+    parent.host_->adopt(*host_);
+    for (const auto &group : groups()) {
+        if (group != host_) // again, so that it learns of its new ancestors
+            host_->adopt(*group);
+    }
+}
+
+void Backend::abort_tree(const std::string &reason) {
+    host_->abort_tree(reason.c_str());
+}
+
 bool Backend::supportsSplitting() const {
     return true;
 }
@@ -60,7 +72,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const Store &store, const std::
                           size_);
     return once_for(store, [&] {
         splits_++;
-        return make_child(ranks, options, false);
+        auto child = make_child(ranks, options, false);
+        if (child)
+            child->descend_from(*this);
+        return child;
     });
 }
 

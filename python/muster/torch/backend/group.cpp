@@ -202,6 +202,17 @@ void Group::abort(const char *reason) {
     break_for(reason);
 }
 
+void Group::abort_tree(const char *reason) {
+    muster_alarm_note_raised(alarm(), false);
+    check(use([reason](muster_group *group) { return muster_group_abort_tree(group, reason); }));
+}
+
+void Group::adopt(Group &child) {
+    check(use([&](muster_group *group) {
+        return child.use([group](muster_group *own) { return muster_group_adopt(group, own); });
+    }));
+}
+
 void Group::break_for(const char *reason) {
     std::shared_lock lock(closing_);
     if (group_)

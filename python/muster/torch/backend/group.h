@@ -91,7 +91,10 @@ class Group {
     }
     // At the program's wish, which therefore needs no exception.
     void abort(const char *reason);
-    // Against it.
+    // The same, for it and for all that descend from it.
+    void abort_tree(const char *reason);
+    void adopt(Group &child);
+    // Against the program's wish.
     void break_for(const char *reason);
     // The call may outlast the group's close, and then fails.
     muster_status shrink(int min_size, muster_group **survivors);

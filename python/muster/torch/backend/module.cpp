@@ -170,6 +170,8 @@ static void define_backend(py::module_ &module) {
         .def("flush", &Backend::flush, Released())
         .def("set_job_ranks", &Backend::set_job_ranks)
         .def("adopt_names", [](Backend &self) { self.identity(); })
+        .def("descend_from", &Backend::descend_from, Released())
+        .def("abort_tree", &Backend::abort_tree, Released())
         .def("register_memory", &Backend::register_memory, Released())
         .def("deregister_memory", &Backend::deregister_memory, Released())
         .def(

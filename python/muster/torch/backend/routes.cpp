@@ -46,6 +46,7 @@ std::shared_ptr<Group> Backend::open_once(int key, c10::Device device) {
                                   : open(venue_.within(pair_name(key)), rank_ > key,
                                          key == rank_ ? 1 : 2, device);
     device_ = device;
+    host_->adopt(*group);
     describe_group(key, *group);
     return device_groups_[key] = group;
 }
