@@ -26,6 +26,7 @@ static const setting table[] = {
     {"MUSTER_GPU_TRANSPORT", CHOICE, FIELD(gpu_transport), {"auto", "nccl"}},
     {"MUSTER_GPU_LANES", CHOICE, FIELD(gpu_lanes), {"pair", "group"}},
     {"MUSTER_HOST_TRANSPORT", CHOICE, FIELD(host_transport), {"auto", "ucx"}},
+    {"MUSTER_READ_IN_PLACE", CHOICE, FIELD(read_in_place), {"auto", "always"}},
     {"MUSTER_LOG", CHOICE, FIELD(log), {"off", "warn", "info", "debug"}},
     {"MUSTER_CHECK_NAN", CHOICE, FIELD(check_nan), {"0", "1"}},
     {"MUSTER_NCCL_LIBRARY", TEXT, FIELD(nccl_library), {NULL}},

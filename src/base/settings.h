@@ -8,6 +8,7 @@ enum { MU_NCCL_AUTO, MU_NCCL_NONBLOCKING, MU_NCCL_BLOCKING };
 enum { MU_GPU_TRANSPORT_AUTO, MU_GPU_TRANSPORT_NCCL };
 enum { MU_PAIR_LANES, MU_GROUP_LANES };
 enum { MU_HOST_TRANSPORT_AUTO, MU_HOST_TRANSPORT_UCX };
+enum { MU_READ_IN_PLACE_AUTO, MU_READ_IN_PLACE_ALWAYS };
 
 #define MU_PATH_CAPACITY 1024
 #define MU_WORD_CAPACITY 256
@@ -22,6 +23,7 @@ typedef struct mu_settings {
     int gpu_transport;
     int gpu_lanes;
     int host_transport;
+    int read_in_place;
     int log;
     int check_nan;
     char nccl_library[MU_PATH_CAPACITY];

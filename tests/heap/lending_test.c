@@ -34,6 +34,7 @@ static void copy(void *to, const void *from, size_t bytes) {
 /* Data is staged until the peers have mapped the heaps. */
 static muster_group *open_lending(void) {
     enum { COUNT = 65536 };
+    setenv("MUSTER_READ_IN_PLACE", "always", 1);
     muster_group *group = job_open(NULL);
     int32_t *data = from_heap(COUNT * sizeof *data);
     while (mu_host_reads_in_place(group->host) == 0)

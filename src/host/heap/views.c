@@ -129,11 +129,24 @@ static void run(void *arg) {
     }
 }
 
+/* On AMD's processors a core that reads a changed line takes it away from the writer. The owner's
+ * next write then has to fetch every line back, which costs more than staging, and four times as
+ * much between chiplets. A buffer that outgrows the caches has left them by then. */
+static size_t choose_smallest_lent(const mu_settings *settings) {
+#if defined(__x86_64__)
+    if (settings->read_in_place == MU_READ_IN_PLACE_AUTO && __builtin_cpu_is("amd"))
+        return 32 * MU_MIB;
+#endif
+    (void)settings;
+    return 1;
+}
+
 muster_status mu_views_init(mu_views *views, const mu_segment *segment, mu_ledger *ledger) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, initialise);
     views->segment = segment;
     views->ledger = ledger;
+    views->smallest_lent = choose_smallest_lent(&ledger->settings);
     views->job = mu_ledger_job(ledger, MU_THREAD_WORKER, run, views);
     views->mapped = calloc(segment->count, sizeof *views->mapped);
     return views->mapped ? MUSTER_OK : mu_out_of_memory();

@@ -18,6 +18,7 @@ typedef struct mu_views {
     const mu_segment *segment;
     mu_ledger *ledger;
     _Atomic(mu_view *) *mapped; /* for each place on the machine */
+    size_t smallest_lent;
     uint32_t invitations_seen;
     uint64_t reads; /* operations that have read in place */
     _Atomic bool wants_to_share;
@@ -35,9 +36,10 @@ void mu_views_free(mu_views *views);
 
 MU_COLD void mu_views_update(mu_views *views);
 
-/* As mu_heap_offset, and sees to it that the peers will map the heap. */
+/* As mu_heap_offset for a buffer that is worth lending, and sees to it that the peers will map the
+ * heap. */
 static inline uint64_t mu_views_offer(mu_views *views, const void *data, size_t bytes) {
-    uint64_t offset = mu_heap_offset(data, bytes);
+    uint64_t offset = bytes < views->smallest_lent ? MU_NOT_IN_HEAP : mu_heap_offset(data, bytes);
     if (offset != MU_NOT_IN_HEAP && MU_UNLIKELY(!views->wants_to_share)) {
         views->wants_to_share = true;
         mu_views_update(views);

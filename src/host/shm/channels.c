@@ -10,6 +10,13 @@
 #define BORROWED_PER_POLL MU_MIB
 enum { FRAME_CHUNK = MU_FRAME_PRIVATE, FRAMES_PER_POLL = 8, CHUNKS_PER_MESSAGE = 8 };
 
+/* A shuttle is a buffer that the two ranks of a pair pass back and forth: whoever has read one owns
+ * it, and writes its next payload there. The lines are then in its own cache, where those of the
+ * ring would first have to be fetched back from the reader. That halves the time of an exchange. A
+ * rank that only sends soon has none, and uses the ring. */
+#define SHUTTLE_BYTES (16 * MU_KIB)
+enum { MOST_SHUTTLES = 32, IN_RING = -1 };
+
 /* One end of a channel. Counts never wrap; positions in the rings are taken from them. */
 typedef struct end {
     mu_channel *channel;
@@ -25,6 +32,9 @@ typedef struct pair {
     /* The reader's counts as last seen. Looking costs a cache miss, so it waits until needed. */
     uint64_t cells_read;
     uint64_t bytes_read;
+    int shuttle_count; /* that this rank owns; the last is the one it read last */
+    int8_t shuttles[MOST_SHUTTLES];
+    char *shuttle_bases[2]; /* of the even ones and the odd ones */
     mu_handover handover;
     mu_bell *bell;
     int rank;
@@ -90,13 +100,27 @@ static bool has_room(const channels *self, pair *peer, uint64_t after) {
     return fits(self, peer, after);
 }
 
+static char *shuttle_at(const pair *peer, int shuttle) {
+    return peer->shuttle_bases[shuttle % 2] + (size_t)shuttle / 2 * SHUTTLE_BYTES;
+}
+
+/* A payload that is not in its cell leaves room there to say where it is. */
 static bool write_frame(channels *self, pair *peer, const mu_frame *frame, const void *payload) {
     end *out = &peer->out;
     size_t bytes = payload_bytes(frame);
-    uint64_t after = bytes_after(self, out, bytes);
+    bool shuttles = bytes > MU_CHANNEL_INLINE && bytes <= SHUTTLE_BYTES && peer->shuttle_count > 0;
+    uint64_t after = shuttles ? out->bytes : bytes_after(self, out, bytes);
     if (!has_room(self, peer, after))
         return false;
-    mu_copy_in(&peer->handover, payload_of(self, out, bytes, after), payload, bytes);
+    int8_t place = IN_RING;
+    if (shuttles) {
+        place = peer->shuttles[--peer->shuttle_count];
+        memcpy(shuttle_at(peer, place), payload, bytes);
+    } else {
+        mu_copy_in(&peer->handover, payload_of(self, out, bytes, after), payload, bytes);
+    }
+    if (bytes > MU_CHANNEL_INLINE)
+        out->cell->place = place;
     out->cell->frame = *frame;
     atomic_store_explicit(&out->cell->number, out->cells + 1, memory_order_release);
     advance(out, after);
@@ -104,7 +128,7 @@ static bool write_frame(channels *self, pair *peer, const mu_frame *frame, const
 }
 
 static bool write_offer(channels *self, pair *peer, mu_frame offer, const void *data) {
-    uint64_t offset = offer.size ? mu_views_offer(self->views, data, offer.size) : MU_NOT_IN_HEAP;
+    uint64_t offset = mu_views_offer(self->views, data, offer.size);
     offer.type = offset == MU_NOT_IN_HEAP ? MU_FRAME_OFFER : MU_FRAME_LOAN;
     return write_frame(self, peer, &offer, &offset);
 }
@@ -170,9 +194,10 @@ static bool count_moved(mu_message *message, size_t bytes) {
     return false;
 }
 
-static size_t next_chunk(const channels *self, const mu_message *message) {
+static size_t next_chunk(const channels *self, const pair *peer, const mu_message *message) {
     size_t chunk = mu_round_up(message->bytes / CHUNKS_PER_MESSAGE, MU_SEGMENT_PAGE);
     chunk = MU_MIN(MU_MAX(chunk, SMALLEST_CHUNK), MU_MIN(LARGEST_CHUNK, self->ring_bytes / 4));
+    chunk = peer->shuttle_count > 0 ? MU_MIN(chunk, SHUTTLE_BYTES) : chunk;
     return MU_MIN(chunk, message->bytes - message->moved);
 }
 
@@ -180,7 +205,7 @@ static bool write_chunks(channels *self, pair *peer) {
     int written = 0;
     while (written < FRAMES_PER_POLL && !mu_list_empty(&peer->out.streams)) {
         mu_message *message = first_stream(&peer->out);
-        mu_frame frame = {.size = next_chunk(self, message), .type = FRAME_CHUNK};
+        mu_frame frame = {.size = next_chunk(self, peer, message), .type = FRAME_CHUNK};
         if (!write_frame(self, peer, &frame, message->data + message->moved))
             break;
         mu_bell_ring_fenced(peer->bell); /* a head start; the ring that counts comes after */
@@ -206,11 +231,15 @@ static bool read_frames(channels *self, pair *peer) {
     for (int frames = 0; frames < FRAMES_PER_POLL && has_frame(in); frames++) {
         const mu_frame *frame = &in->cell->frame;
         size_t bytes = payload_bytes(frame);
-        uint64_t after = bytes_after(self, in, bytes);
-        const char *payload = payload_of(self, in, bytes, after);
+        int8_t place = bytes > MU_CHANNEL_INLINE ? in->cell->place : (int8_t)IN_RING;
+        uint64_t after = place == IN_RING ? bytes_after(self, in, bytes) : in->bytes;
+        const char *payload =
+            place == IN_RING ? payload_of(self, in, bytes, after) : shuttle_at(peer, place);
         bool more = frame->type == FRAME_CHUNK
                         ? read_chunk(peer, payload, bytes)
                         : mu_match_deliver(self->match, peer->rank, frame, payload);
+        if (place != IN_RING)
+            peer->shuttles[peer->shuttle_count++] = place;
         advance(in, after);
         atomic_store_explicit(&in->channel->bytes_read, in->bytes, memory_order_release);
         atomic_store_explicit(&in->channel->cells_read, in->cells, memory_order_release);
@@ -243,6 +272,17 @@ static void open_end(end *side, mu_channel *channel) {
     mu_list_init(&side->streams);
 }
 
+/* Each starts with those behind the ring that it writes: the lower rank with the even ones. */
+static void deal_shuttles(const channels *self, pair *peer, bool is_higher) {
+    peer->shuttle_bases[is_higher] = (char *)(peer->out.channel + 1) + self->ring_bytes;
+    peer->shuttle_bases[!is_higher] = (char *)(peer->in.channel + 1) + self->ring_bytes;
+    size_t count = MU_MIN(self->ring_bytes / 2 / SHUTTLE_BYTES, MOST_SHUTTLES / 2);
+    while ((size_t)peer->shuttle_count < count) {
+        peer->shuttles[peer->shuttle_count] = (int8_t)(2 * peer->shuttle_count + is_higher);
+        peer->shuttle_count++;
+    }
+}
+
 mu_wire *mu_channels_create(mu_views *views, mu_match *match) {
     const mu_segment *segment = views->segment;
     channels *self = calloc(1, sizeof *self + segment->count * sizeof(pair));
@@ -264,6 +304,7 @@ mu_wire *mu_channels_create(mu_views *views, mu_match *match) {
         pair *peer = &self->pairs[index];
         open_end(&peer->in, mu_segment_channel(segment, index, segment->index));
         open_end(&peer->out, mu_segment_channel(segment, segment->index, index));
+        deal_shuttles(self, peer, segment->index > index);
         peer->bell = &mu_segment_head(segment, index)->bell;
         peer->rank = segment->ranks[index];
     }

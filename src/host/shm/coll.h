@@ -81,7 +81,10 @@ static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index, int bac
     uint64_t round = coll->rounds_done + 1 - back;
     if (coll->put_bytes <= MU_ROUND_INLINE)
         return mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
-    return mu_segment_slot(coll->segment, index, coll->slot_turn - back);
+    /* Two ranks swap slots each lap, so that each writes the lines that it has read last. */
+    uint64_t turn = coll->slot_turn - back;
+    return mu_segment_slot(coll->segment, coll->count == 2 ? index ^ (int)(turn / 2 % 2) : index,
+                           turn);
 }
 
 static inline mu_round_cell *mu_shm_coll_cell(const mu_shm_coll *coll, int index, uint64_t round) {

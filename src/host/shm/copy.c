@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-enum { WRITES_PER_TRIAL = 32, WRITES_PER_TRIAL_IN_DOUBT = 4, MOST_VOTES = 3 };
+enum { WRITES_PER_TRIAL = 32, WRITES_PER_TRIAL_IN_DOUBT = 4, MOST_VOTES = 3, LARGEST_RATIO = 16 };
 
 static void copy_by(bool streaming, char *to, const char *from, size_t bytes) {
     if (streaming)
@@ -29,8 +29,11 @@ static void hold_trial(mu_handover *handover, char *to, const char *from, size_t
     took[!first] = time_copy(!first, to + half, from + half, bytes - half);
     int votes = handover->votes + (took[true] < took[false] ? 1 : -1);
     handover->votes = MU_MIN(MU_MAX(votes, 1 - MOST_VOTES), MOST_VOTES);
+    /* The slower half is what a trial costs, so the greater the difference, the rarer they are. */
+    int64_t ratio = MU_MAX(took[0], took[1]) / MU_MAX(MU_MIN(took[0], took[1]), 1);
     handover->writes_to_trial =
-        votes == handover->votes ? WRITES_PER_TRIAL_IN_DOUBT : WRITES_PER_TRIAL;
+        votes == handover->votes ? WRITES_PER_TRIAL_IN_DOUBT
+                                 : WRITES_PER_TRIAL * (int)MU_MIN(MU_MAX(ratio, 1), LARGEST_RATIO);
 }
 
 void mu_copy_in_large(mu_handover *handover, char *to, const char *from, size_t bytes) {

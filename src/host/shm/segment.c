@@ -38,7 +38,7 @@ static muster_status lay_out(mu_segment *segment, const mu_ledger *ledger,
     while (segment->ring_bytes * segment->count > RINGS_BYTES)
         segment->ring_bytes /= 2;
     segment->area_bytes = MU_AREA_HEAD_BYTES + 2 * segment->slot_bytes +
-                          segment->count * (sizeof(mu_channel) + segment->ring_bytes);
+                          segment->count * mu_segment_channel_bytes(segment);
     segment->bytes = MU_SEGMENT_PAGE + segment->count * segment->area_bytes;
     return MUSTER_OK;
 }

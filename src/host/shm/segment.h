@@ -28,11 +28,15 @@ typedef struct mu_round_cell {
 
 typedef struct mu_channel_cell {
     _Alignas(MU_CACHE_LINE) mu_frame frame;
-    char payload[MU_CHANNEL_INLINE];
+    union {
+        char payload[MU_CHANNEL_INLINE];
+        int8_t place;
+    };
     _Atomic uint64_t number;
 } mu_channel_cell;
 
-/* A ring of cells, followed in memory by a ring of bytes for the payloads that do not fit them. */
+/* A ring of cells. It is followed in memory by a ring of bytes for the payloads that do not fit
+ * them, and then by half as many bytes of shuttles; see channels.c. */
 typedef struct mu_channel {
     _Alignas(MU_APART) _Atomic uint64_t cells_read;
     _Atomic uint64_t bytes_read;
@@ -93,9 +97,13 @@ static inline char *mu_segment_slot(const mu_segment *segment, int index, uint64
     return mu_segment_area(segment, index) + MU_AREA_HEAD_BYTES + turn % 2 * segment->slot_bytes;
 }
 
+static inline size_t mu_segment_channel_bytes(const mu_segment *segment) {
+    return sizeof(mu_channel) + segment->ring_bytes + segment->ring_bytes / 2;
+}
+
 static inline mu_channel *mu_segment_channel(const mu_segment *segment, int from, int to) {
     char *channels = mu_segment_slot(segment, to, 0) + 2 * segment->slot_bytes;
-    return (mu_channel *)(void *)(channels + from * (sizeof(mu_channel) + segment->ring_bytes));
+    return (mu_channel *)(void *)(channels + from * mu_segment_channel_bytes(segment));
 }
 
 #endif
