@@ -30,7 +30,7 @@ static const char *const names[MU_THREAD_KIND_COUNT] = {[MU_THREAD_WORKER] = "mu
 typedef struct idle_thread {
     mu_list link;
     pthread_t id;
-    mu_bell bell;
+    mu_event_count wakeups;
     mu_job *job;
     bool dismissed; /* by somebody who will join it */
 } idle_thread;
@@ -47,7 +47,7 @@ typedef struct thread_set {
 static struct {
     mu_lock lock;
     int users;
-    mu_bell finished; /* rung when a job ends, or a thread stops being busy */
+    mu_event_count finished; /* notified when a job ends, or a thread stops being busy */
     thread_set sets[MU_THREAD_KIND_COUNT];
 } pool;
 
@@ -82,10 +82,10 @@ static void unlock_pool(void) {
     mu_lock_drop(&pool.lock);
 }
 
-static void sleep_unlocked(mu_bell *bell, int64_t deadline) {
-    uint32_t ticket = mu_bell_arm(bell);
+static void sleep_unlocked(mu_event_count *wakeups, int64_t deadline) {
+    uint32_t ticket = mu_event_count_prepare(wakeups);
     unlock_pool();
-    mu_bell_sleep(bell, ticket, deadline);
+    mu_event_count_wait(wakeups, ticket, deadline);
     lock_pool();
 }
 
@@ -112,7 +112,7 @@ static void run_job(mu_job *job) {
     /* In one hold of the lock, so that after mu_job_wait the job's reference is gone too. */
     job->state = JOB_IDLE;
     bool is_last = owner && mu_refcount_drop(owner);
-    mu_bell_ring_fenced(&pool.finished);
+    mu_event_count_notify_fenced(&pool.finished);
     if (is_last) {
         unlock_pool();
         owner->destroy(owner);
@@ -133,7 +133,7 @@ static mu_job *await_job(thread_set *set, idle_thread *self) {
         return take_from_backlog(set);
     int64_t deadline = mu_now() + IDLE_TIME;
     set->busy--;
-    mu_bell_ring_fenced(&pool.finished);
+    mu_event_count_notify_fenced(&pool.finished);
     self->job = NULL;
     mu_list_append(&set->idle, &self->link);
     while (!self->job && !self->dismissed) {
@@ -144,7 +144,7 @@ static mu_job *await_job(thread_set *set, idle_thread *self) {
             pthread_detach(self->id);
             break;
         }
-        sleep_unlocked(&self->bell, stays ? MU_NEVER : deadline);
+        sleep_unlocked(&self->wakeups, stays ? MU_NEVER : deadline);
     }
     return self->job;
 }
@@ -194,8 +194,8 @@ static _Atomic uint32_t *assign(mu_job *job) {
     job->state = JOB_ON_THREAD;
     thread->job = job;
     set->busy++;
-    thread->bell.word += 2; /* counts a ring, so that a sleep about to begin does not */
-    return &thread->bell.word;
+    thread->wakeups.word += 2; /* counts an event, so that a sleep about to begin does not */
+    return &thread->wakeups.word;
 }
 
 bool mu_job_schedule(mu_job *job) {
@@ -242,7 +242,7 @@ bool mu_job_wait(mu_job *job, int64_t deadline) {
 void mu_pool_enter(void) {
     lock_pool();
     pool.users++;
-    mu_bell_ring_fenced(&pool.finished);
+    mu_event_count_notify_fenced(&pool.finished);
     unlock_pool();
 }
 
@@ -261,7 +261,7 @@ static void dismiss_idle_threads(thread_set *set) {
         pthread_t id = thread->id;
         thread->dismissed = true;
         set->count--;
-        mu_bell_ring_fenced(&thread->bell);
+        mu_event_count_notify_fenced(&thread->wakeups);
         unlock_pool();
         pthread_join(id, NULL);
         lock_pool();

@@ -27,7 +27,7 @@ static struct queue {
     _Atomic uint64_t written;
     _Atomic uint64_t stalled_at; /* `written` + 1 when a flush last gave up */
     uint64_t dropped_lines;
-    mu_bell progress;
+    mu_event_count progress;
     mu_job writer;
 } queue;
 
@@ -115,7 +115,7 @@ static void write_lines(void *arg) {
     for (size_t length; (length = copy_next_lines(lines)) > 0;) {
         write_all(lines, length);
         queue.written += length;
-        mu_bell_ring(&queue.progress);
+        mu_event_count_notify(&queue.progress);
     }
 }
 
@@ -126,12 +126,12 @@ __attribute__((destructor)) void mu_stderr_queue_flush(void) {
     int64_t deadline = mu_now() + TIME_TO_FLUSH;
     mu_job_schedule(&queue.writer); /* in case no thread could be started before */
     for (;;) {
-        uint32_t ticket = mu_bell_arm(&queue.progress);
+        uint32_t ticket = mu_event_count_prepare(&queue.progress);
         if (queue.written >= wanted)
             return;
         if (mu_now() >= deadline)
             break;
-        mu_bell_sleep(&queue.progress, ticket, deadline);
+        mu_event_count_wait(&queue.progress, ticket, deadline);
     }
     queue.stalled_at = queue.written + 1;
 }

@@ -136,8 +136,8 @@ static void join(mu_control *control, mu_agreement *agreement, int coordinator) 
 
 /* The highest, so that the coordinator leaves itself out last. -1 if all have joined. */
 static int find_absentee(const mu_control *control, mu_agreement *agreement) {
-    for (; agreement->settled_joins < control->size; agreement->settled_joins++) {
-        int rank = control->size - 1 - agreement->settled_joins;
+    for (; agreement->joins_accounted < control->size; agreement->joins_accounted++) {
+        int rank = control->size - 1 - agreement->joins_accounted;
         if (!agreement->voters[rank].joined && !mu_members_is_gone(control, rank))
             return rank;
     }
@@ -145,8 +145,8 @@ static int find_absentee(const mu_control *control, mu_agreement *agreement) {
 }
 
 static bool all_have_accepted(const mu_control *control, mu_agreement *agreement) {
-    for (; agreement->settled_accepts < control->size; agreement->settled_accepts++) {
-        int rank = control->size - 1 - agreement->settled_accepts;
+    for (; agreement->accepts_accounted < control->size; agreement->accepts_accounted++) {
+        int rank = control->size - 1 - agreement->accepts_accounted;
         if (agreement->voters[rank].accepted_ballot != agreement->ballot &&
             !mu_members_is_gone(control, rank))
             return false;
@@ -171,7 +171,7 @@ static void propose(mu_control *control, mu_agreement *agreement) {
         .round = agreement->round, .subject = agreement->subject, .ballot = ++agreement->ballot};
     const mu_buffer *value = &agreement->accepted;
     agreement->present_at_ballot = mu_members_present(control);
-    agreement->settled_accepts = 0;
+    agreement->accepts_accounted = 0;
     agreement->voters[control->rank].accepted_ballot = head.ballot;
     if (!agreement->accepted_from_another)
         choose_value(control, agreement);

@@ -50,8 +50,8 @@ typedef struct mu_agreement {
     int64_t cutoff_ns; /* when those who have not are left out */
     uint32_t ballot;
     int present_at_ballot; /* 0: nothing is proposed */
-    int settled_joins;     /* so many of the highest ranks have joined or are gone */
-    int settled_accepts;   /* the same for this ballot's ACCEPT */
+    int joins_accounted;   /* so many of the highest ranks have joined or are gone */
+    int accepts_accounted; /* the same for this ballot's ACCEPT */
 } mu_agreement;
 
 /* Takes part in the current round, or changes this rank's vote. Ranks that have not joined after

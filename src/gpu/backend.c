@@ -86,13 +86,13 @@ muster_status mu_gpu_await_host(mu_gpu *gpu, bool (*reached)(const void *arg), c
         if (now >= deadline)
             return MUSTER_PENDING;
         bool sleeps = now - started >= YIELDING_NS;
-        mu_bell *bell = ledger->bell;
-        uint32_t ticket = sleeps ? mu_bell_arm(bell) : 0;
+        mu_event_count *wakeups = ledger->wakeups;
+        uint32_t ticket = sleeps ? mu_event_count_prepare(wakeups) : 0;
         drive_host(ledger);
-        if (reached(arg) || gpu->stopping || bell != ledger->bell)
+        if (reached(arg) || gpu->stopping || wakeups != ledger->wakeups)
             continue;
         if (sleeps)
-            mu_bell_sleep(bell, ticket, MU_MIN(deadline, now + LONGEST_SLEEP_NS));
+            mu_event_count_wait(wakeups, ticket, MU_MIN(deadline, now + LONGEST_SLEEP_NS));
         else
             sched_yield();
     }

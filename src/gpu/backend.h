@@ -98,7 +98,7 @@ struct mu_lane {
     mu_stream *stream;
     mu_word_page *word_pages;
 
-    mu_bell bell;
+    mu_event_count wakeups;
     mu_job job;
     bool is_served;   /* the job will look at the lane again before it returns */
     bool defers_exit; /* from when the group stops; without it, nothing is freed */

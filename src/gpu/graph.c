@@ -172,14 +172,15 @@ static bool is_replaying(mu_gpu *gpu, int64_t then, int64_t now) {
     return replaying;
 }
 
-/* Both waits end: a stuck replay fails the group at its deadline, and doubt becomes failure. */
+/* Both waits end: a stuck replay fails the group at its deadline, and a failure on the machine soon
+ * reaches this rank. */
 bool mu_gpu_await_replays(mu_gpu *gpu, int64_t deadline) {
     mu_ledger *ledger = gpu->ledger;
     if (!gpu->has_captured)
         return true;
     int64_t started = mu_now();
-    for (int64_t now = started; is_replaying(gpu, started, now) || mu_ledger_in_doubt(ledger);
-         now = mu_now()) {
+    for (int64_t now = started;
+         is_replaying(gpu, started, now) || mu_ledger_machine_has_failure(ledger); now = mu_now()) {
         if (mu_ledger_failure(ledger) != MUSTER_OK)
             break;
         if (now >= deadline)

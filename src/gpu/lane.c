@@ -5,16 +5,16 @@
 int mu_most_in_flight = 128;
 
 void mu_lane_wake(mu_lane *lane) {
-    mu_bell_ring_fenced(&lane->bell);
+    mu_event_count_notify_fenced(&lane->wakeups);
     if (!lane->is_served)
         (void)mu_job_schedule(&lane->job);
     lane->is_served = true;
 }
 
 void mu_lane_sleep(mu_lane *lane, int64_t deadline) {
-    uint32_t ticket = mu_bell_arm(&lane->bell);
+    uint32_t ticket = mu_event_count_prepare(&lane->wakeups);
     mu_ledger_unlock(lane->gpu->ledger);
-    mu_bell_sleep(&lane->bell, ticket, deadline);
+    mu_event_count_wait(&lane->wakeups, ticket, deadline);
     mu_ledger_lock(lane->gpu->ledger);
 }
 

@@ -135,10 +135,10 @@ muster_status mu_task_follow(const mu_task *task, mu_stream *stream) {
 /* ---- Noticing that the work has ended ---- */
 
 /* An aborted kernel ends like any other, here or on a peer whose garbage it then passes on. So the
- * doubt is looked at after the event, and under the lock that failing takes. */
+ * machine's flag is looked at after the event, and under the lock that failing takes. */
 static bool retire(mu_task *task) {
     mu_gpu *gpu = task->lane->gpu;
-    if (gpu->stopping || mu_ledger_in_doubt(gpu->ledger))
+    if (gpu->stopping || mu_ledger_machine_has_failure(gpu->ledger))
         return false;
     mu_list_remove(&task->link);
     task->lane->in_flight_count--;

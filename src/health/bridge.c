@@ -59,7 +59,7 @@ bool mu_bridge_take_news(mu_health *health) {
     bool looks = (news & MU_NEWS_REVIEW_DUE) && !needs_worker && mu_lock_try(&health->ledger->lock);
     control->news = 0;
     if ((news & MU_NEWS_FOR_CALLERS) || (control->closed && mu_links_are_drained(control)))
-        mu_bell_ring(&health->callers);
+        mu_event_count_notify(&health->callers);
     if (needs_worker && control->failed)
         announce_verdict(health);
     if (looks) {

@@ -1,4 +1,4 @@
-/* The blocking calls that settle who is in a child: shrink, split and grow. Each opens the child's
+/* The blocking calls that decide who is in a child: shrink, split and grow. Each opens the child's
  * endpoint, which the caller must close unless a group takes it over. */
 #ifndef MU_HEALTH_CHILDREN_H
 #define MU_HEALTH_CHILDREN_H

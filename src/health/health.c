@@ -46,9 +46,9 @@ bool mu_health_wait(mu_health *health, bool (*is_over)(const mu_control *, const
         mu_plane_step(health->plane);
         if (is_over(&health->control, arg) || mu_now() >= deadline)
             return true;
-        uint32_t ticket = mu_bell_arm(&health->callers);
+        uint32_t ticket = mu_event_count_prepare(&health->callers);
         mu_plane_unlock();
-        mu_bell_sleep(&health->callers, ticket, deadline);
+        mu_event_count_wait(&health->callers, ticket, deadline);
         mu_health_lock(health);
     }
     return false;
@@ -71,7 +71,7 @@ void mu_health_stop(mu_health *health) {
     mu_health_wait(health, is_drained, NULL, mu_now() + PARTING_TIME);
     mu_control_free(&health->control);
     health->plane = NULL;
-    mu_bell_ring(&health->callers);
+    mu_event_count_notify(&health->callers);
     mu_plane_step(plane);
     mu_plane_unlock();
     int64_t deadline = mu_now() + TIME_FOR_JOBS;

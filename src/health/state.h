@@ -17,7 +17,7 @@ struct mu_health {
     mu_control control;
     mu_peer_info *peers; /* fixed, and so readable without the lock, once `met` */
     _Atomic bool met;
-    mu_bell callers; /* wakes the calls that block */
+    mu_event_count callers; /* wakes the calls that block */
     int failure_fd;
     int failure_fd_users;
     mu_subscription subscriptions[MU_TOPIC_COUNT];

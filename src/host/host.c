@@ -74,7 +74,7 @@ static bool advance_collectives(mu_host *host) {
         if (host->current && !mu_shm_coll_is_signature_only(host->current))
             break;
     }
-    mu_shm_coll_ring(&host->coll);
+    mu_shm_coll_notify(&host->coll);
     return moved;
 }
 
@@ -200,8 +200,8 @@ void mu_host_begin(mu_host *host) {
     if (ledger->failure.own_flag)
         *mu_segment_failed_flag(segment) = 1;
     ledger->failure.machine_flag = mu_segment_failed_flag(segment);
-    ledger->bell = &mu_segment_head(segment, segment->index)->bell;
-    mu_bell_ring(&ledger->own_bell);
+    ledger->wakeups = &mu_segment_head(segment, segment->index)->wakeups;
+    mu_event_count_notify(&ledger->own_wakeups);
     host->running = true;
     if (host->remote)
         begin_across_machines(host);

@@ -14,7 +14,7 @@ static void dispatch(void *arg);
 static struct dispatcher {
     mu_lock lock;
     mu_list groups;
-    mu_bell bell;
+    mu_event_count wakeups;
     mu_job job; /* runs while there are groups */
 } dispatcher;
 
@@ -87,11 +87,11 @@ static void drop_idle_groups(void) {
 
 /* Returns whether it was woken. */
 static bool sleep_until_woken(void) {
-    uint32_t ticket = mu_bell_arm(&dispatcher.bell);
+    uint32_t ticket = mu_event_count_prepare(&dispatcher.wakeups);
     if (!hand_out_threads())
         return true;
-    mu_bell_sleep(&dispatcher.bell, ticket, mu_now() + LONGEST_SLEEP);
-    return dispatcher.bell.word != ticket;
+    mu_event_count_wait(&dispatcher.wakeups, ticket, mu_now() + LONGEST_SLEEP);
+    return dispatcher.wakeups.word != ticket;
 }
 
 static void dispatch(void *arg) {
@@ -137,14 +137,14 @@ void mu_background_note_post(mu_ledger *ledger) {
     if (ledger->progress.unattended > 0) {
         if (MU_UNLIKELY(!ledger->background.listed) && ledger->background.has_threads)
             add_to_dispatcher(&ledger->background);
-        mu_bell_ring_fenced(&dispatcher.bell);
+        mu_event_count_notify_fenced(&dispatcher.wakeups);
     }
     /* The group's thread may be asleep, in the belief that nothing can move. */
-    mu_bell_ring_fenced(ledger->bell);
+    mu_event_count_notify_fenced(ledger->wakeups);
 }
 
 void mu_background_wake(void) {
-    mu_bell_ring(&dispatcher.bell);
+    mu_event_count_notify(&dispatcher.wakeups);
 }
 
 static void remove_from_dispatcher(mu_background *background) {

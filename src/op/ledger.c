@@ -16,7 +16,7 @@ muster_status mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *ledge
     mu_list_init(&ledger->spare);
     mu_callback_init(ledger);
     ledger->traces = ledger->settings.log == MUSTER_LOG_DEBUG;
-    ledger->bell = &ledger->own_bell;
+    ledger->wakeups = &ledger->own_wakeups;
     ledger->failure.machine_flag = &ledger->failure.own_flag;
     ledger->lock.level = MU_LOCK_LEDGER;
     ledger->references = (mu_refcount){1, destroy_ledger};
@@ -44,7 +44,7 @@ void mu_ledger_set_naming(mu_ledger *ledger, mu_naming *naming) {
 }
 
 void mu_ledger_wake(mu_ledger *ledger) {
-    mu_bell_ring(ledger->bell);
+    mu_event_count_notify(ledger->wakeups);
 }
 
 mu_op *mu_ledger_copy_op(mu_ledger *ledger, const mu_op *call) {
@@ -164,7 +164,7 @@ void mu_ledger_mark_submitted(mu_op *op) {
         record->state = MU_SUBMITTED;
     trace(op, MU_SUBMITTED);
     set_state(op, MU_SUBMITTED);
-    mu_bell_ring_fenced(op->ledger->bell);
+    mu_event_count_notify_fenced(op->ledger->wakeups);
 }
 
 static void record_end(mu_op *op, mu_op_state state) {
@@ -213,7 +213,7 @@ static void end(mu_op *op, mu_op_state state) {
     atomic_store_explicit(&ledger->recorder.over,
                           oldest ? oldest->record - 1 : ledger->recorder.written,
                           memory_order_release);
-    mu_bell_ring_fenced(ledger->bell);
+    mu_event_count_notify_fenced(ledger->wakeups);
 }
 
 void mu_ledger_finish_part(mu_op *op) {

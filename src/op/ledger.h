@@ -43,7 +43,8 @@ typedef enum mu_peers { MU_MUSTER_PEERS, MU_LAZY_TORCH_PEERS, MU_EAGER_TORCH_PEE
 
 struct mu_ledger {
     mu_lock lock;
-    _Atomic(mu_bell *) bell; /* rung on any news; moves to shared memory for peers to ring */
+    /* Notified of any news. It moves to shared memory, where peers can notify it too. */
+    _Atomic(mu_event_count *) wakeups;
     mu_progress progress;
 
     /* Fixed when the group is created. */
@@ -70,7 +71,7 @@ struct mu_ledger {
 
     _Atomic bool set_up; /* on this rank; before that no other can have formed */
     _Atomic bool formed;
-    mu_bell own_bell;
+    mu_event_count own_wakeups;
     mu_refcount references;
     void (*destroy)(mu_ledger *ledger);
     mu_background background;
@@ -147,14 +148,14 @@ static inline muster_status mu_ledger_failure(const mu_ledger *ledger) {
 
 /* True once any rank on this machine has failed, which may be before its verdict gets here. An
  * aborted kernel can feed its peers garbage, so device work must not finish while this holds. */
-static inline bool mu_ledger_in_doubt(const mu_ledger *ledger) {
+static inline bool mu_ledger_machine_has_failure(const mu_ledger *ledger) {
     return *ledger->failure.machine_flag != 0;
 }
 
-/* Whether a thread sleeps on the group's bell, or is about to. */
+/* Whether a thread sleeps until the group has news, or is about to. */
 static inline bool mu_ledger_has_sleeper(const mu_ledger *ledger) {
-    const mu_bell *bell = ledger->bell;
-    return bell->word & 1;
+    const mu_event_count *wakeups = ledger->wakeups;
+    return wakeups->word & 1;
 }
 
 /* Wakes whoever waits in mu_progress_until, to look again. */

@@ -84,26 +84,26 @@ bool mu_progress_has_unattended_host_work(const mu_ledger *ledger) {
     return ledger->progress.unattended > ledger->progress.device_pending;
 }
 
-static void sleep_on_bell(mu_ledger *ledger, goal wanted, int64_t until) {
-    mu_bell *bell = ledger->bell;
-    uint32_t ticket = mu_bell_arm(bell);
+static void sleep_until_news(mu_ledger *ledger, goal wanted, int64_t until) {
+    mu_event_count *wakeups = ledger->wakeups;
+    uint32_t ticket = mu_event_count_prepare(wakeups);
     mu_ledger_lock(ledger);
-    bool moved = poll_host(ledger) || bell != ledger->bell;
+    bool moved = poll_host(ledger) || wakeups != ledger->wakeups;
     mu_ledger_unlock(ledger);
     if (!moved && !wanted.reached(wanted.arg))
-        mu_bell_sleep(bell, ticket, until);
+        mu_event_count_wait(wakeups, ticket, until);
 }
 
-/* No bell rings for a kernel, so device work is looked at after a nap. If there is nothing else,
- * the bell stays unarmed: a peer would pay a system call for it while submitting. */
+/* A kernel that ends wakes nobody, so device work is looked at after a nap. If there is nothing
+ * else, the sleep is a plain one: a peer would pay a system call to end it while submitting. */
 static void rest(mu_ledger *ledger, goal wanted, int64_t idle_ns, int64_t now, int64_t deadline) {
     if (ledger->progress.device_pending == 0) {
-        sleep_on_bell(ledger, wanted, deadline);
+        sleep_until_news(ledger, wanted, deadline);
         return;
     }
     int64_t until = MU_MIN(deadline, now + MU_MIN(idle_ns / 8, LONGEST_DEVICE_NAP));
     if (mu_progress_has_unattended_host_work(ledger))
-        sleep_on_bell(ledger, wanted, until);
+        sleep_until_news(ledger, wanted, until);
     else
         mu_sleep_until(until);
 }
@@ -130,7 +130,8 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_call
         if (yields && idle_ns < SLEEP_AFTER)
             yield_and_learn(ledger, now);
         else if (!is_caller && atomic_exchange(&ledger->progress.caller_drove, false))
-            mu_sleep_until(now + NAP); /* on the bell, each of the callers' rings would wake it */
+            mu_sleep_until(
+                now + NAP); /* a plain sleep, or each of the callers' operations would wake it */
         else
             rest(ledger, wanted, idle_ns, now, deadline);
     }

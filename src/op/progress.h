@@ -14,7 +14,7 @@ typedef struct mu_progress {
 } mu_progress;
 
 /* Drives the group until `reached` holds, which is asked without the lock. False at the deadline.
- * Spins briefly, then sleeps until the ledger's bell rings. The caller does not hold the lock. */
+ * Spins briefly, then sleeps until the ledger has news. The caller does not hold the lock. */
 bool mu_progress_until(mu_ledger *ledger, bool (*reached)(const void *arg), const void *arg,
                        int64_t deadline);
 /* MUSTER_OK, MUSTER_PENDING at the deadline, or the error, which becomes the thread's last. */

@@ -17,20 +17,20 @@ __typeof__(mu_ledger_init) __real_mu_ledger_init, __wrap_mu_ledger_init;
 __typeof__(mu_shm_coll_init) __real_mu_shm_coll_init, __wrap_mu_shm_coll_init;
 __typeof__(mu_remote_create) __real_mu_remote_create, __wrap_mu_remote_create;
 
-static uint32_t late_bell(void) {
+static uint32_t late_wakeups(void) {
     return (uint32_t)late_count & ~1U;
 }
 
 muster_status __wrap_mu_ledger_init(mu_ledger *ledger, void (*destroy)(mu_ledger *)) {
     ledger->collectives_posted = ledger->transfers_posted = late_count;
     ledger->recorder.over = ledger->recorder.written = late_count;
-    ledger->own_bell.word = late_bell();
+    ledger->own_wakeups.word = late_wakeups();
     return __real_mu_ledger_init(ledger, destroy);
 }
 
 muster_status __wrap_mu_shm_coll_init(mu_shm_coll *coll, mu_views *views, mu_health *health) {
     coll->rounds_published = coll->rounds_done = coll->slot_turn = late_count;
-    mu_segment_head(views->segment, views->segment->index)->bell.word = late_bell();
+    mu_segment_head(views->segment, views->segment->index)->wakeups.word = late_wakeups();
     return __real_mu_shm_coll_init(coll, views, health);
 }
 
@@ -64,7 +64,7 @@ static void cross(int rank) {
     char blamed[64];
     for (int round = 0; round < ROUNDS; round++) {
         int64_t value = round + rank, sum = 0;
-        /* The others fall asleep, so that bells are rung. */
+        /* The others fall asleep, so that they have to be woken. */
         if (round % SIZE == rank)
             test_sleep_ms(1);
         CHECK_OK(muster_all_reduce(group, &value, &sum, 1, MUSTER_I64, MUSTER_SUM, NULL));

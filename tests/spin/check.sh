@@ -27,6 +27,6 @@ xargs -P "$(nproc)" -L1 bash -c "verify \"\$@\" $*" verify <<'LIST'
 0 ring
 1 ring -DBUG_NO_FENCE
 1 ring -DBUG_NO_LAST_LOOK
-1 ring -DBUG_READER_DOES_NOT_RING
+1 ring -DBUG_READER_DOES_NOT_NOTIFY
 1 ring -DBUG_SKIPPED_UNITS_NOT_COUNTED
 LIST

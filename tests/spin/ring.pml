@@ -1,4 +1,4 @@
-/* One channel of src/host/shm/channels.c, with the bell of src/base/futex.h and the way in which
+/* One channel of src/host/shm/channels.c, with the event count of src/base/futex.h and the way in which
  * src/op/progress.c goes to sleep. Every frame must arrive whole and in order, and nobody may sleep
  * for ever. Stores wait in a buffer, as on x86, so a missing fence shows.
  *
@@ -22,38 +22,38 @@
 
 byte memory[BYTES_READ + 1];
 chan unseen[2] = [4] of { byte, byte };
-byte bell[2]; /* of two bits, so that it wraps */
+byte wakeups[2]; /* of two bits, so that it wraps */
 bool asleep[2];
 
 #define store(address, value) unseen[_pid] ! address, value
 #define fence() empty(unseen[_pid])
 
-inline mu_bell_ring_fenced() {
-    word = bell[1 - _pid];
+inline mu_event_count_notify_fenced() {
+    word = wakeups[1 - _pid];
     if
     :: word & 1 ->
-        d_step { fence(); word = (bell[1 - _pid] == word); bell[1 - _pid] = (bell[1 - _pid] + word) % 4 }
+        d_step { fence(); word = (wakeups[1 - _pid] == word); wakeups[1 - _pid] = (wakeups[1 - _pid] + word) % 4 }
         d_step { asleep[1 - _pid] = asleep[1 - _pid] && !word; word = 0 }
     :: else -> word = 0
     fi
 }
 
-inline mu_bell_ring() {
+inline mu_event_count_notify() {
 #ifndef BUG_NO_FENCE
     fence();
 #endif
-    mu_bell_ring_fenced()
+    mu_event_count_notify_fenced()
 }
 
-/* Follows a poll that moved nothing. The first arms the bell; the next poll is the last look. */
-inline sleep_on_bell() {
+/* Follows a poll that moved nothing. The first prepares to wait; the next poll is the last look. */
+inline sleep_until_news() {
     if
     :: !ticket ->
-        d_step { fence(); bell[_pid] = bell[_pid] | 1; ticket = bell[_pid] }
+        d_step { fence(); wakeups[_pid] = wakeups[_pid] | 1; ticket = wakeups[_pid] }
 #ifdef BUG_NO_LAST_LOOK
-        d_step { asleep[_pid] = (bell[_pid] == ticket); ticket = 0 }
+        d_step { asleep[_pid] = (wakeups[_pid] == ticket); ticket = 0 }
 #endif
-    :: else -> d_step { asleep[_pid] = (bell[_pid] == ticket); ticket = 0 }
+    :: else -> d_step { asleep[_pid] = (wakeups[_pid] == ticket); ticket = 0 }
     fi;
     !asleep[_pid]
 }
@@ -72,7 +72,7 @@ inline choose_size() {
 
 active proctype writer() {
     byte cells, bytes, cells_read, bytes_read, size, unit, word, ticket;
-    bool owes_ring;
+    bool owes_notification;
     choose_size();
     do
     :: cells < FRAMES ->
@@ -90,12 +90,12 @@ active proctype writer() {
             store(FRAME(cells % CELLS), cells * (LARGEST + 1) + size);
             atomic { store(NUMBER(cells % CELLS), cells + 1); cells++ }
             if
-            :: mu_bell_ring(); owes_ring = false /* put, or the last of write_chunks */
-            :: cells < FRAMES -> mu_bell_ring_fenced(); owes_ring = true
+            :: mu_event_count_notify(); owes_notification = false /* put, or the last of write_chunks */
+            :: cells < FRAMES -> mu_event_count_notify_fenced(); owes_notification = true
             fi;
             choose_size()
-        :: !FITS && owes_ring -> mu_bell_ring(); owes_ring = false
-        :: else -> sleep_on_bell()
+        :: !FITS && owes_notification -> mu_event_count_notify(); owes_notification = false
+        :: else -> sleep_until_news()
         fi
     :: else -> break
     od
@@ -103,7 +103,7 @@ active proctype writer() {
 
 active proctype reader() {
     byte cells, bytes, size, unit, word, ticket;
-    bool owes_ring;
+    bool owes_notification;
     do
     :: cells < FRAMES ->
         if
@@ -119,16 +119,16 @@ active proctype reader() {
             od;
             store(BYTES_READ, bytes);
             atomic { store(CELLS_READ, cells + 1); cells++ }
-#ifndef BUG_READER_DOES_NOT_RING
+#ifndef BUG_READER_DOES_NOT_NOTIFY
             if
-            :: mu_bell_ring(); owes_ring = false
-            :: cells < FRAMES -> owes_ring = true /* read_frames goes on */
+            :: mu_event_count_notify(); owes_notification = false
+            :: cells < FRAMES -> owes_notification = true /* read_frames goes on */
             fi
 #endif
         :: else ->
             if
-            :: owes_ring -> mu_bell_ring(); owes_ring = false
-            :: else -> sleep_on_bell()
+            :: owes_notification -> mu_event_count_notify(); owes_notification = false
+            :: else -> sleep_until_news()
             fi
         fi
     :: else -> break

@@ -140,7 +140,7 @@ bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool
 static bool is_withdrawn(const mu_buffers *buffers, int rank, uint32_t slot) {
     const mu_ipc *ipc = buffers->ipc;
     return buffers->peers[rank].mappings[slot].id != ipc->exports[rank].ids[slot] &&
-           !mu_ledger_in_doubt(ipc->gpu->ledger);
+           !mu_ledger_machine_has_failure(ipc->gpu->ledger);
 }
 
 static void unmap_withdrawn(mu_buffers *buffers, bool all) {

@@ -15,7 +15,7 @@ static struct {
     mu_lock lock;
     mu_list groups;
     mu_job job;
-    mu_bell bell;
+    mu_event_count wakeups;
 } sweeper = {.lock.level = MU_LOCK_OUTER,
              .groups = {&sweeper.groups, &sweeper.groups},
              .job = {.kind = MU_THREAD_IPC, .run = sweep_while_shared}};
@@ -51,7 +51,7 @@ static bool sweep(mu_ipc *ipc) {
 static void sweep_while_shared(void *unused) {
     (void)unused;
     for (;;) {
-        uint32_t ticket = mu_bell_arm(&sweeper.bell);
+        uint32_t ticket = mu_event_count_prepare(&sweeper.wakeups);
         bool any_shared = false;
         mu_lock_take(&sweeper.lock);
         MU_LIST_EACH(node, &sweeper.groups)
@@ -59,12 +59,12 @@ static void sweep_while_shared(void *unused) {
         mu_lock_drop(&sweeper.lock);
         if (!any_shared)
             return;
-        mu_bell_sleep(&sweeper.bell, ticket, mu_now() + SWEEP_NS);
+        mu_event_count_wait(&sweeper.wakeups, ticket, mu_now() + SWEEP_NS);
     }
 }
 
 void mu_sweeper_wake(void) {
-    mu_bell_ring(&sweeper.bell);
+    mu_event_count_notify(&sweeper.wakeups);
     (void)mu_job_schedule(&sweeper.job);
 }
 
@@ -107,6 +107,6 @@ void mu_cleanup_stop(mu_ipc *ipc) {
     mu_lock_take(&sweeper.lock);
     mu_list_remove(&ipc->in_sweeper);
     mu_lock_drop(&sweeper.lock);
-    mu_bell_ring(&sweeper.bell);
+    mu_event_count_notify(&sweeper.wakeups);
     mu_job_wait(&ipc->cleanup, MU_NEVER);
 }

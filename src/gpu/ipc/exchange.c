@@ -121,7 +121,7 @@ static muster_status swap_offers(exchange *x) {
     team->exchanges++;
     MU_TRY(make_offer(x));
     mu_team_area(team, team->self)->offered = team->exchanges;
-    mu_team_ring(team);
+    mu_team_notify(team);
     MU_TRY(mu_gpu_await_host(team->ipc->gpu, have_all_offered, team, MU_NEVER));
     return read_offers(x);
 }
@@ -174,14 +174,14 @@ static muster_status reduce(const exchange *x, size_t at) {
     return mu_ipc_reduce(x->team->ipc, &arguments, x->stream);
 }
 
-static bool is_beyond_doubt(const void *ledger) {
-    return !mu_ledger_in_doubt(ledger);
+static bool has_no_failure(const void *ledger) {
+    return !mu_ledger_machine_has_failure(ledger);
 }
 
 static muster_status drain(const exchange *x, size_t at) {
     /* A failed peer's buffers are its program's again. Its verdict is on the way, and ends this. */
     mu_gpu *gpu = x->team->ipc->gpu;
-    MU_TRY(mu_gpu_await_host(gpu, is_beyond_doubt, gpu->ledger, MU_NEVER));
+    MU_TRY(mu_gpu_await_host(gpu, has_no_failure, gpu->ledger, MU_NEVER));
     if (x->plan->reduction)
         return reduce(x, at);
     for (int member = 0; member < x->team->count; member++) {

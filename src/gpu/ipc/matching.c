@@ -5,10 +5,10 @@
 #include "gpu/check.h"
 #include "gpu/lane.h"
 
-void mu_team_ring(const mu_team *team) {
+void mu_team_notify(const mu_team *team) {
     const mu_segment *segment = team->ipc->gpu->segment;
     MU_EACH_MEMBER(member, mu_team_others(team))
-        mu_bell_ring(&mu_segment_head(segment, team->ranks[member])->bell);
+        mu_event_count_notify(&mu_segment_head(segment, team->ranks[member])->wakeups);
 }
 
 /* Both ends see their matches in the same order, and so keep their queues alike. */

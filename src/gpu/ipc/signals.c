@@ -29,7 +29,7 @@ muster_status mu_signal(mu_team *team, mu_stream *stream, mu_milestone milestone
     MU_TRY(write_word(team, stream, &words_of(team, team->self)->reached[milestone],
                       (uint32_t)team->rounds));
     mu_team_area(team, team->self)->promised[milestone] = team->rounds;
-    mu_team_ring(team);
+    mu_team_notify(team);
     return MUSTER_OK;
 }
 

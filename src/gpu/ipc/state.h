@@ -173,7 +173,7 @@ muster_status mu_ipc_await_check(mu_task *task, int64_t deadline);
 /* The host backend's hook. */
 void mu_ipc_on_match(void *gpu, mu_op *transfer);
 /* After a change to this rank's area. */
-void mu_team_ring(const mu_team *team);
+void mu_team_notify(const mu_team *team);
 
 /* ---- signals.c ---- */
 

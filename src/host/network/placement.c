@@ -17,7 +17,7 @@ static int compare_ranks(const void *left, const void *right, void *health) {
 
 static void number_machines(mu_placement *placement, const mu_health *health) {
     int *sorted = placement->ranks;
-    int *leader_of = placement->seat_of;
+    int *leader_of = placement->position_of;
     for (int rank = 0; rank < placement->size; rank++)
         sorted[rank] = rank;
     qsort_r(sorted, placement->size, sizeof *sorted, compare_ranks, (void *)health);
@@ -32,17 +32,17 @@ static void number_machines(mu_placement *placement, const mu_health *health) {
                                           : placement->machine_of[leader_of[rank]];
 }
 
-static void seat_ranks(mu_placement *placement) {
+static void order_ranks(mu_placement *placement) {
     int *starts = placement->starts;
     for (int rank = 0; rank < placement->size; rank++)
-        placement->seat_of[rank] = starts[placement->machine_of[rank] + 1]++;
+        placement->position_of[rank] = starts[placement->machine_of[rank] + 1]++;
     for (int machine = 0; machine < placement->machines; machine++) {
         placement->crowd = MU_MAX(placement->crowd, starts[machine + 1]);
         starts[machine + 1] += starts[machine];
     }
     for (int rank = 0; rank < placement->size; rank++) {
-        placement->seat_of[rank] += starts[placement->machine_of[rank]];
-        placement->ranks[placement->seat_of[rank]] = rank;
+        placement->position_of[rank] += starts[placement->machine_of[rank]];
+        placement->ranks[placement->position_of[rank]] = rank;
     }
 }
 
@@ -53,11 +53,11 @@ muster_status mu_placement_read(mu_placement *placement, const mu_ledger *ledger
     placement->ranks = calloc(4 * size + 1, sizeof(int));
     if (!placement->ranks)
         return mu_out_of_memory();
-    placement->seat_of = placement->ranks + size;
+    placement->position_of = placement->ranks + size;
     placement->machine_of = placement->ranks + 2 * size;
     placement->starts = placement->ranks + 3 * size;
     number_machines(placement, health);
-    seat_ranks(placement);
+    order_ranks(placement);
     placement->machine = placement->machine_of[ledger->rank];
     return MUSTER_OK;
 }

@@ -8,11 +8,11 @@ typedef struct mu_placement {
     int rank;
     int size;
     int machines;
-    int machine;  /* this rank's */
-    int crowd;    /* the most ranks on any machine */
-    int *ranks;   /* machine by machine, and rising on each */
-    int *starts;  /* of each machine in `ranks`, and then the end */
-    int *seat_of; /* where each rank is in `ranks` */
+    int machine;      /* this rank's */
+    int crowd;        /* the most ranks on any machine */
+    int *ranks;       /* machine by machine, and rising on each */
+    int *starts;      /* of each machine in `ranks`, and then the end */
+    int *position_of; /* where each rank is in `ranks` */
     int *machine_of;
 } mu_placement;
 
@@ -35,8 +35,8 @@ static inline int mu_placement_rank(const mu_placement *placement, int machine, 
 static inline int mu_placement_relay(const mu_placement *placement, int machine, int owner) {
     if (placement->machine_of[owner] == machine)
         return owner;
-    return mu_placement_rank(placement, machine,
-                             placement->seat_of[owner] % mu_placement_count(placement, machine));
+    return mu_placement_rank(
+        placement, machine, placement->position_of[owner] % mu_placement_count(placement, machine));
 }
 
 #endif

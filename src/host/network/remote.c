@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A peer's death or closing rings no bell, so a closing rank looks this often. */
+/* A peer's death or closing wakes nobody, so a closing rank looks this often. */
 #define CHECK_PEERS_EVERY (5 * MU_MS)
 /* The most that a GPU call's check has to say. */
 #define LARGEST_CHECK sizeof(uint64_t)
@@ -304,11 +304,12 @@ static bool still_needs_us(const mu_remote *remote, int rank) {
 static bool await_close_ack(mu_remote *remote, int rank, int64_t deadline) {
     mu_ledger *ledger = remote->ledger;
     while (still_needs_us(remote, rank) && mu_now() < deadline) {
-        uint32_t ticket = mu_bell_arm(ledger->bell);
+        uint32_t ticket = mu_event_count_prepare(ledger->wakeups);
         bool moved = ledger->host.poll(ledger->host.self);
         mu_ledger_unlock(ledger);
         if (!moved)
-            mu_bell_sleep(ledger->bell, ticket, MU_MIN(deadline, mu_now() + CHECK_PEERS_EVERY));
+            mu_event_count_wait(ledger->wakeups, ticket,
+                                MU_MIN(deadline, mu_now() + CHECK_PEERS_EVERY));
         mu_ledger_lock(ledger);
     }
     return !still_needs_us(remote, rank);

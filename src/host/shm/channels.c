@@ -36,7 +36,7 @@ typedef struct pair {
     int8_t shuttles[MOST_SHUTTLES];
     char *shuttle_bases[2]; /* of the even ones and the odd ones */
     mu_handover handover;
-    mu_bell *bell;
+    mu_event_count *wakeups;
     int rank;
 } pair;
 
@@ -139,7 +139,7 @@ static bool put(mu_wire *wire, int rank, const mu_frame *frame, const void *payl
     if (!(frame->type == MU_FRAME_OFFER ? write_offer(self, peer, *frame, payload)
                                         : write_frame(self, peer, frame, payload)))
         return false;
-    mu_bell_ring(peer->bell);
+    mu_event_count_notify(peer->wakeups);
     return true;
 }
 
@@ -208,7 +208,8 @@ static bool write_chunks(channels *self, pair *peer) {
         mu_frame frame = {.size = next_chunk(self, peer, message), .type = FRAME_CHUNK};
         if (!write_frame(self, peer, &frame, message->data + message->moved))
             break;
-        mu_bell_ring_fenced(peer->bell); /* a head start; the ring that counts comes after */
+        /* A head start; the notification that counts comes after. */
+        mu_event_count_notify_fenced(peer->wakeups);
         count_moved(message, frame.size);
         written++;
     }
@@ -259,7 +260,7 @@ static bool poll_pairs(mu_wire *wire) {
         if (!read_frames(self, peer) && mu_match_has_failed(self->match))
             return true;
         if (write_chunks(self, peer) || peer->in.cells != cells_before) {
-            mu_bell_ring(peer->bell);
+            mu_event_count_notify(peer->wakeups);
             moved = true;
         }
     }
@@ -305,7 +306,7 @@ mu_wire *mu_channels_create(mu_views *views, mu_match *match) {
         open_end(&peer->in, mu_segment_channel(segment, index, segment->index));
         open_end(&peer->out, mu_segment_channel(segment, segment->index, index));
         deal_shuttles(self, peer, segment->index > index);
-        peer->bell = &mu_segment_head(segment, index)->bell;
+        peer->wakeups = &mu_segment_head(segment, index)->wakeups;
         peer->rank = segment->ranks[index];
     }
     return &self->wire;

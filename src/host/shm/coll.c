@@ -34,7 +34,7 @@ static void publish(mu_shm_coll *coll, const mu_op *op) {
     mu_round_cell *cell = mu_shm_coll_cell(coll, coll->index, round);
     cell->signature = op->signature;
     atomic_store_explicit(&cell->round, round, memory_order_release);
-    coll->owes_ring = true;
+    coll->owes_notification = true;
 }
 
 bool mu_shm_coll_is_signature_only(const mu_op *op) {
@@ -137,7 +137,7 @@ bool mu_shm_coll_advance(mu_shm_coll *coll) {
         return false;
     bool starts_over = MU_UNLIKELY(coll->way == MU_UNDECIDED) && mu_lending_decide(coll);
     if (coll->steps > 1)
-        mu_shm_coll_ring(coll);
+        mu_shm_coll_notify(coll);
     if (!starts_over)
         coll->algorithm->take(coll);
     if (MU_UNLIKELY(coll->stuck))
@@ -155,13 +155,13 @@ bool mu_shm_coll_advance(mu_shm_coll *coll) {
     return true;
 }
 
-void mu_shm_coll_ring(mu_shm_coll *coll) {
-    if (!coll->owes_ring)
+void mu_shm_coll_notify(mu_shm_coll *coll) {
+    if (!coll->owes_notification)
         return;
-    coll->owes_ring = false;
+    coll->owes_notification = false;
     atomic_thread_fence(memory_order_seq_cst);
     for (int index = 0; index < coll->count; index++) {
         if (index != coll->index)
-            mu_bell_ring_fenced(&mu_segment_head(coll->segment, index)->bell);
+            mu_event_count_notify_fenced(&mu_segment_head(coll->segment, index)->wakeups);
     }
 }

@@ -35,7 +35,7 @@ struct mu_shm_coll {
     uint64_t slot_turn;
     mu_handover handover;
     int arrived; /* ranks seen so far in the round after `rounds_done` */
-    bool owes_ring;
+    bool owes_notification;
     bool stuck; /* on a mismatch or a spoilt loan, until the group fails */
 
     /* The collective under way. */
@@ -74,7 +74,7 @@ void mu_shm_coll_start(mu_shm_coll *coll, const mu_op *op, const mu_op *blamed, 
 bool mu_shm_coll_advance(mu_shm_coll *coll);
 /* Wakes the peers that sleep. Its fence waits for our last store, so it comes after a first look
  * at their cells, whose misses then overlap ours. It must come before the lock is dropped. */
-void mu_shm_coll_ring(mu_shm_coll *coll);
+void mu_shm_coll_notify(mu_shm_coll *coll);
 
 /* For algorithms: what the rank at `index` put in the step `back` steps before this one. */
 static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index, int back) {

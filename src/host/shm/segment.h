@@ -44,7 +44,7 @@ typedef struct mu_channel {
 } mu_channel;
 
 typedef struct mu_area_head {
-    _Alignas(MU_APART) mu_bell bell;
+    _Alignas(MU_APART) mu_event_count wakeups;
     _Alignas(MU_APART) _Atomic uint32_t life; /* see sentinel.h */
     struct robust_list robust_link; /* for the kernel, which finds `life` at a fixed distance */
     _Alignas(MU_APART) mu_invitation heap_invitation; /* see heap/views.h */
