@@ -191,6 +191,7 @@ static bool enrol(run_cluster *cluster) {
 /* Each machine learns its first rank from the one before, so they need not have equally many. */
 bool run_cluster_form(run_cluster *cluster, const run_options *options) {
     *cluster = (run_cluster){.options = options, .world_size = options->ranks};
+    cluster->has_spares = options->spares > 0;
     int64_t deadline = run_now_ms() + run_setting_ms("MUSTER_TIMEOUT_MS", DEFAULT_TIMEOUT_MS);
     int node = options->node_rank;
     if (!open_store(cluster, deadline))
@@ -200,15 +201,23 @@ bool run_cluster_form(run_cluster *cluster, const run_options *options) {
     if (!learn_job_id(cluster, deadline) || !enrol(cluster) ||
         (node > 0 && !await_first_rank(cluster, node, deadline, &cluster->first_rank)))
         return false;
+    cluster->spares_before = (int)add(cluster, key_of("spares"), options->spares) - options->spares;
     add(cluster, key_of("first/%d", node + 1), cluster->first_rank + options->ranks);
     if (!await_first_rank(cluster, options->nodes, deadline, &cluster->world_size))
         return false;
+    cluster->has_spares |= add(cluster, key_of("spares"), 0) > 0;
     if (node > 0) {
         muster_store_close(cluster->store);
         cluster->store = cluster->running_store;
         cluster->running_store = NULL;
     }
     return true;
+}
+
+int run_cluster_rank(const run_cluster *cluster, int local_rank) {
+    int spare = local_rank - cluster->options->ranks;
+    return spare < 0 ? cluster->first_rank + local_rank
+                     : cluster->world_size + cluster->spares_before + spare;
 }
 
 void run_cluster_close(run_cluster *cluster) {

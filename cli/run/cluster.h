@@ -27,12 +27,16 @@ typedef struct run_cluster {
     int64_t job_id;
     int first_rank; /* on this machine */
     int world_size;
-    bool is_cut_off; /* while forming */
+    int spares_before; /* those of the machines that came earlier */
+    bool has_spares;   /* on any machine */
+    bool is_cut_off;   /* while forming */
 } run_cluster;
 
 /* Hosts or reaches the store, waits for all machines and numbers their ranks. */
 bool run_cluster_form(run_cluster *cluster, const run_options *options);
 void run_cluster_close(run_cluster *cluster);
+/* A process's RANK. The spares of all machines are numbered on from the last rank. */
+int run_cluster_rank(const run_cluster *cluster, int local_rank);
 
 /* A key of this job alone: a launcher that tries again may reach a later job's store at the same
  * address. */

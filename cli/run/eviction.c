@@ -8,7 +8,7 @@
 static run_rank *rank_of(run_job *job, pid_t pid) {
     for (; pid > 1 && pid != getpid(); pid = run_read_process(pid).parent) {
         pid_t group = getpgid(pid);
-        for (int i = 0; i < job->options->ranks; i++) {
+        for (int i = 0; i < run_count_processes(job->options); i++) {
             if (job->ranks[i].pid > 0 && (job->ranks[i].pid == pid || job->ranks[i].pid == group))
                 return &job->ranks[i];
         }
@@ -49,7 +49,7 @@ static bool is_due(const run_job *job, const run_suspect *suspect) {
 static void evict(run_job *job, int local_rank) {
     run_rank *rank = &job->ranks[local_rank];
     run_say("killing rank %d (pid %d), which the job has put out and which %s",
-            job->cluster.first_rank + local_rank, rank->pid,
+            run_cluster_rank(&job->cluster, local_rank), rank->pid,
             rank->suspect.finding == RUN_FROZEN ? "is frozen" : "does not end");
     /* The rank goes first: a wrapper that saw its child die would exit with a failure of its own.
      */
@@ -63,7 +63,7 @@ bool run_eviction_tick(run_job *job) {
     run_eviction_take_reports(job);
     if (job->is_suspended || job->is_stopping)
         return false;
-    for (int i = 0; i < job->options->ranks; i++) {
+    for (int i = 0; i < run_count_processes(job->options); i++) {
         run_suspect *suspect = &job->ranks[i].suspect;
         run_suspect_tick(suspect);
         if (is_due(job, suspect))
@@ -74,7 +74,7 @@ bool run_eviction_tick(run_job *job) {
 }
 
 void run_eviction_restart(run_job *job) {
-    for (int i = 0; i < job->options->ranks; i++) {
+    for (int i = 0; i < run_count_processes(job->options); i++) {
         run_suspect *suspect = &job->ranks[i].suspect;
         if (suspect->pid != 0)
             run_suspect_accuse(suspect, suspect->pid);

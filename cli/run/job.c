@@ -17,12 +17,31 @@ enum {
     OVERTAKING_MS = 100,
 };
 
-void run_job_signal(const run_job *job, int signal_number) {
-    for (int i = 0; i < job->options->ranks; i++) {
-        /* A rank may have left its process group. */
-        if (job->ranks[i].pid > 0 && kill(-job->ranks[i].pid, signal_number))
-            kill(job->ranks[i].pid, signal_number);
+static void signal_rank(const run_rank *rank, int signal_number) {
+    /* A rank may have left its process group. */
+    if (rank->pid > 0 && kill(-rank->pid, signal_number))
+        kill(rank->pid, signal_number);
+}
+
+static bool has_joined(run_job *job, int local_rank) {
+    run_rank *rank = &job->ranks[local_rank];
+    if (!rank->is_member && !job->peers.is_cut_off) {
+        rank->is_member = run_cluster_has_joined(
+            &job->cluster, run_cluster_rank(&job->cluster, local_rank), rank->restart_count);
+        job->vacancies -= rank->is_member;
     }
+    return rank->is_member;
+}
+
+/* In a job with spares, a replacement waits behind them and so is one too. */
+static bool is_idle_spare(run_job *job, int local_rank) {
+    return job->cluster.has_spares && job->ranks[local_rank].pid > 0 &&
+           !has_joined(job, local_rank);
+}
+
+void run_job_signal(const run_job *job, int signal_number) {
+    for (int i = 0; i < run_count_processes(job->options); i++)
+        signal_rank(&job->ranks[i], signal_number);
 }
 
 void run_job_suspend(run_job *job) {
@@ -39,9 +58,15 @@ void run_job_resume(run_job *job) {
 void run_job_stop(run_job *job, int signal_number) {
     run_job_signal(job, signal_number);
     run_job_signal(job, SIGCONT); /* a stopped process acts on nothing but SIGKILL */
-    if (!job->is_stopping)
-        job->stopping_since = run_now_ms();
+    if (job->is_stopping)
+        return;
+    job->stopping_since = run_now_ms();
     job->is_stopping = true;
+    /* They have nothing to save, and one that handles the signal would wait on. */
+    for (int i = 0; i < run_count_processes(job->options); i++) {
+        if (is_idle_spare(job, i))
+            signal_rank(&job->ranks[i], SIGKILL);
+    }
 }
 
 static void note_failure(run_job *job, const run_failure *failure, bool is_a_kill) {
@@ -83,7 +108,7 @@ static bool start_rank(run_job *job, int local_rank) {
     if (pid < 0) {
         run_failure failure = {.status = EXIT_FAILURE};
         snprintf(failure.text, sizeof failure.text, "cannot start rank %d: %s",
-                 job->cluster.first_rank + local_rank, strerror(errno));
+                 run_cluster_rank(&job->cluster, local_rank), strerror(errno));
         note_failure(job, &failure, false);
         return false;
     }
@@ -94,7 +119,8 @@ static bool start_rank(run_job *job, int local_rank) {
 }
 
 void run_job_start(run_job *job) {
-    for (int i = 0; i < job->options->ranks && !job->is_stopping; i++) {
+    for (int i = 0; i < run_count_processes(job->options) && !job->is_stopping; i++) {
+        job->ranks[i].restart_count = i >= job->options->ranks;
         if (!start_rank(job, i))
             run_job_stop(job, SIGTERM);
     }
@@ -105,22 +131,19 @@ static bool is_member(run_job *job, int local_rank) {
     /* With --keep-going a rank that is put out counts until it is killed, which is soon. */
     if (rank->pid == 0 || (rank->suspect.put_out_at != 0 && !job->options->keep_going))
         return false;
-    if (!rank->is_member && !job->peers.is_cut_off)
-        rank->is_member = run_cluster_has_joined(
-            &job->cluster, job->cluster.first_rank + local_rank, rank->restart_count);
-    return rank->is_member;
+    return has_joined(job, local_rank);
 }
 
 /* Whether no rank is left, on any machine, that still takes part in the job. */
 static bool is_over(run_job *job) {
     bool has_member = false;
-    for (int i = 0; i < job->options->ranks; i++)
+    for (int i = 0; i < run_count_processes(job->options); i++)
         has_member |= is_member(job, i);
     return run_peers_are_idle(&job->peers, !has_member);
 }
 
 static run_failure describe(const run_job *job, int local_rank, const siginfo_t *end) {
-    int rank = job->cluster.first_rank + local_rank;
+    int rank = run_cluster_rank(&job->cluster, local_rank);
     int exec_failure = job->spawner.exec_failures[local_rank];
     run_failure failure = {.status = end->si_status};
     if (exec_failure) {
@@ -137,37 +160,42 @@ static run_failure describe(const run_job *job, int local_rank, const siginfo_t 
     return failure;
 }
 
-/* Losing a rank is what such a job is made for. A rank that gives up is a failure all the same,
- * unless it is replaced. */
-static void go_on_without(run_job *job, int local_rank, const run_failure *failure, bool died) {
+static bool replace(run_job *job, int local_rank, const char *prefix, const run_failure *failure) {
     bool replaces =
         job->restarts_used < job->options->restarts && !job->has_lost_output && !is_over(job);
-    run_say("%s%s", failure->text, replaces ? "; starting a replacement" : "");
+    run_say("%s%s%s", prefix, failure->text, replaces ? "; starting a replacement" : "");
     if (replaces) {
         job->restarts_used++;
         job->ranks[local_rank].restart_count++;
         start_rank(job, local_rank);
     }
-    if (job->first_forgiven.status == 0)
-        job->first_forgiven = *failure;
-    if (!replaces && !died && job->failure.status == 0) {
-        job->failure = *failure;
-        job->is_failure_told = true;
-        run_peers_tell_failure(&job->peers, failure);
-    }
+    return replaces;
 }
 
-static void on_end(run_job *job, int local_rank, const siginfo_t *end) {
-    bool died = end->si_code != CLD_EXITED;
-    job->ranks[local_rank].pid = 0;
-    job->ranks[local_rank].suspect = (run_suspect){0};
-    job->running--;
-    check_output(job);
-    if (!died && end->si_status == 0) {
-        job->has_success |= !job->is_stopping;
+/* For a failure that has been reported on this machine. */
+static void hold_against_job(run_job *job, const run_failure *failure) {
+    if (job->failure.status != 0)
         return;
-    }
-    kill(-end->si_pid, SIGKILL); /* its helpers must not hold on to the GPU */
+    job->failure = *failure;
+    job->is_failure_told = true;
+    run_peers_tell_failure(&job->peers, failure);
+}
+
+/* Losing a rank is what such a job is made for. A rank that gives up is a failure all the same,
+ * unless it is replaced. */
+static void go_on_without(run_job *job, int local_rank, const run_failure *failure, bool died) {
+    bool is_forgiven = replace(job, local_rank, "", failure) || died;
+    job->vacancies++;
+    if (job->first_forgiven.status == 0)
+        job->first_forgiven = *failure;
+    if (!is_forgiven && job->options->spares == 0)
+        hold_against_job(job, failure);
+    else if (!is_forgiven && job->left_to_a_spare.status == 0)
+        job->left_to_a_spare = *failure;
+}
+
+static void on_rank_failure(run_job *job, int local_rank, const siginfo_t *end) {
+    bool died = end->si_code != CLD_EXITED;
     run_failure failure = describe(job, local_rank, end);
     if (job->is_stopping) {
         failure.status = RUN_SIGNAL_STATUS + job->stop_signal;
@@ -183,12 +211,33 @@ static void on_end(run_job *job, int local_rank, const siginfo_t *end) {
     }
 }
 
+/* How a spare that was never needed ends says nothing about the job. */
+static void on_idle_spare_failure(run_job *job, int local_rank, const siginfo_t *end) {
+    run_failure failure = describe(job, local_rank, end);
+    if (!job->is_stopping && !job->spawner.exec_failures[local_rank])
+        replace(job, local_rank, "spare ", &failure);
+}
+
+static void on_end(run_job *job, int local_rank, const siginfo_t *end) {
+    bool was_idle = is_idle_spare(job, local_rank);
+    job->ranks[local_rank].pid = 0;
+    job->ranks[local_rank].suspect = (run_suspect){0};
+    job->running--;
+    check_output(job);
+    if (end->si_code == CLD_EXITED && end->si_status == 0) {
+        job->has_success |= !job->is_stopping && !was_idle;
+        return;
+    }
+    kill(-end->si_pid, SIGKILL); /* its helpers must not hold on to the GPU */
+    (was_idle ? on_idle_spare_failure : on_rank_failure)(job, local_rank, end);
+}
+
 /* The child is reaped last, so that its pid still names its process group. */
 static bool reap_one(run_job *job, idtype_t kind, pid_t pid) {
     siginfo_t end = {0};
     if (waitid(kind, (id_t)pid, &end, WEXITED | WNOHANG | WNOWAIT) || end.si_pid == 0)
         return false;
-    for (int i = 0; i < job->options->ranks; i++) {
+    for (int i = 0; i < run_count_processes(job->options); i++) {
         if (job->ranks[i].pid == end.si_pid)
             on_end(job, i, &end);
         else if (job->ranks[i].suspect.examiner == end.si_pid)
@@ -223,7 +272,8 @@ static void watch_over(run_job *job) {
     }
     if (keeps_going && job->over_since != 0) {
         run_job_stop(job, SIGTERM);
-        run_say("the job is over; stopping the replacements that have not joined it");
+        if (!job->cluster.has_spares)
+            run_say("the job is over; stopping the replacements that have not joined it");
     }
 }
 
@@ -252,6 +302,8 @@ static int64_t longest_wait_for_peers(const run_job *job) {
 int run_job_conclude(run_job *job) {
     run_failure remote;
     check_output(job);
+    if (job->vacancies > 0 && job->left_to_a_spare.status != 0)
+        hold_against_job(job, &job->left_to_a_spare);
     tell_failure(job);
     bool has_success = run_peers_finish(&job->peers, job->has_success, longest_wait_for_peers(job));
     if (run_peers_hear_failure(&job->peers, &remote))

@@ -21,6 +21,7 @@ typedef struct run_job {
     run_rank ranks[RUN_MOST_RANKS];
     int running;
     int restarts_used;
+    int vacancies; /* members that failed, less replacements that joined */
     bool has_success;
     bool has_lost_output;
     bool is_suspended;
@@ -28,6 +29,7 @@ typedef struct run_job {
 
     run_failure failure; /* the one that decides the exit status */
     run_failure first_forgiven;
+    run_failure left_to_a_spare; /* is forgiven only if no vacancy remains */
     int64_t failed_at;
     bool failure_is_a_kill;
     bool is_failure_told;

@@ -15,6 +15,7 @@ enum {
     TORCH,
     KEEP_GOING,
     RESTARTS,
+    SPARES,
     GRACE,
     NODES,
     NODE_RANK,
@@ -35,6 +36,8 @@ static const char usage[] =
     "  --keep-going            let the other ranks run on when one fails\n"
     "  --restarts N            the same, and replace up to N failed ranks; a replacement has\n"
     "                          MUSTER_RESTART_COUNT above 0 and should call muster_group_join\n"
+    "  --spares N              as --keep-going, and start N replacements at once, which wait in\n"
+    "                          muster_group_join until they are needed\n"
     "  --grace SECONDS         time between asking ranks to stop and killing them (10)\n"
     "  --nnodes N              machines in the job; run this command on each\n"
     "  --node-rank N           which of them this is, from 0\n"
@@ -50,6 +53,7 @@ static const struct option long_options[] = {
     {"torch", no_argument, NULL, TORCH},
     {"keep-going", no_argument, NULL, KEEP_GOING},
     {"restarts", required_argument, NULL, RESTARTS},
+    {"spares", required_argument, NULL, SPARES},
     {"grace", required_argument, NULL, GRACE},
     {"nnodes", required_argument, NULL, NODES},
     {"node-rank", required_argument, NULL, NODE_RANK},
@@ -112,6 +116,8 @@ static int take_option(int option, const char *word, run_options *options) {
         return take_flag(&options->keep_going);
     case RESTARTS:
         return take_number("--restarts", 0, MOST_RESTARTS, &options->restarts);
+    case SPARES:
+        return take_number("--spares", 0, RUN_MOST_RANKS - 1, &options->spares);
     case GRACE:
         return take_number("--grace", 0, LONGEST_GRACE, &options->grace_seconds);
     case NODES:
@@ -130,6 +136,8 @@ static int take_option(int option, const char *word, run_options *options) {
 static int check_together(run_options *options) {
     if (options->ranks == 0)
         return refuse("-n must say how many ranks to start", NULL);
+    if (run_count_processes(options) > RUN_MOST_RANKS)
+        return refuse("-n and --spares come to more than 4096 processes", NULL);
     if (!*options->program)
         return refuse("no program was given", NULL);
     if (options->nodes > 1 && (!options->rendezvous || options->node_rank < 0))
@@ -140,7 +148,7 @@ static int check_together(run_options *options) {
         options->node_rank = 0;
     if (!options->rendezvous)
         options->rendezvous = "127.0.0.1:0";
-    options->keep_going |= options->restarts > 0;
+    options->keep_going |= options->restarts > 0 || options->spares > 0;
     return RUN_GO_ON;
 }
 

@@ -18,8 +18,8 @@ bool run_spawner_open(run_spawner *spawner, const run_options *options, const ru
     spawner->options = options;
     spawner->cluster = cluster;
     spawner->signal_mask = *signal_mask;
-    spawner->exec_failures = mmap(NULL, options->ranks * sizeof(int), PROT_READ | PROT_WRITE,
-                                  MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    spawner->exec_failures = mmap(NULL, run_count_processes(options) * sizeof(int),
+                                  PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (spawner->exec_failures == MAP_FAILED || getrlimit(RLIMIT_NOFILE, &spawner->descriptors))
         return run_say("cannot prepare to start the ranks: %m");
     rlim_t most = spawner->descriptors.rlim_max;
@@ -48,7 +48,7 @@ static bool set_number(const char *variable, int value) {
 static bool set_torchrun_variables(const run_spawner *spawner, int local_rank) {
     const run_options *options = spawner->options;
     const run_cluster *cluster = spawner->cluster;
-    int rank = cluster->first_rank + local_rank;
+    int rank = run_cluster_rank(cluster, local_rank);
     return set_number("RANK", rank) && set_number("WORLD_SIZE", cluster->world_size) &&
            set_number("LOCAL_RANK", local_rank) && set_number("LOCAL_WORLD_SIZE", options->ranks) &&
            set_number("GROUP_RANK", options->node_rank) &&
@@ -66,7 +66,7 @@ static bool set_torchrun_variables(const run_spawner *spawner, int local_rank) {
  * then uses sockets. */
 static bool set_gpu_sharing(const run_spawner *spawner, int local_rank) {
     char host[32];
-    snprintf(host, sizeof host, "muster-rank-%d", spawner->cluster->first_rank + local_rank);
+    snprintf(host, sizeof host, "muster-rank-%d", run_cluster_rank(spawner->cluster, local_rank));
     return set_text("NCCL_HOSTID", host) && set_default("NCCL_IB_DISABLE", "1") &&
            set_default("NCCL_RAS_ENABLE", "0") &&
            (spawner->options->nodes > 1 || set_default("NCCL_SOCKET_IFNAME", "lo"));
@@ -76,13 +76,17 @@ static bool set_variables(const run_spawner *spawner, int local_rank, int restar
     const run_options *options = spawner->options;
     return set_torchrun_variables(spawner, local_rank) &&
            set_number("MUSTER_RESTART_COUNT", restart_count) &&
+           set_number("MUSTER_SPARE", restart_count > 0 && spawner->cluster->has_spares) &&
            set_text("MUSTER_LAUNCHER_SOCKET", spawner->reports.socket_name) &&
            (!options->label || set_default("PYTHONUNBUFFERED", "1")) &&
            (!options->torch || set_text("MUSTER_TORCH_REPLACE", "nccl,gloo")) &&
            (!options->share_gpu || set_gpu_sharing(spawner, local_rank));
 }
 
+/* A spare takes no share from the ranks. It stays unbound, and so can run where one has died. */
 static bool bind_to_cores(const run_spawner *spawner, int local_rank) {
+    if (local_rank >= spawner->options->ranks)
+        return true;
     cpu_set_t share = run_cores_share(&spawner->cores, local_rank, spawner->options->ranks);
     return sched_setaffinity(0, sizeof share, &share) == 0;
 }
@@ -94,7 +98,7 @@ static bool redirect(int from, int to) {
 static _Noreturn void become_rank(const run_spawner *spawner, int local_rank, int restart_count,
                                   const int output[2], pid_t supervisor) {
     char **program = spawner->options->program;
-    bool reads_input = spawner->cluster->first_rank + local_rank == 0;
+    bool reads_input = run_cluster_rank(spawner->cluster, local_rank) == 0;
     setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() == supervisor && set_variables(spawner, local_rank, restart_count) &&
@@ -112,7 +116,7 @@ static _Noreturn void become_rank(const run_spawner *spawner, int local_rank, in
 /* ---- In the supervisor ---- */
 
 static bool open_output(run_spawner *spawner, int local_rank, int output[2]) {
-    int rank = spawner->cluster->first_rank + local_rank;
+    int rank = run_cluster_rank(spawner->cluster, local_rank);
     output[0] = run_relay_open(&spawner->relay, rank, STDOUT_FILENO);
     output[1] = output[0] < 0 ? -1 : run_relay_open(&spawner->relay, rank, STDERR_FILENO);
     return output[1] >= 0;

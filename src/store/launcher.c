@@ -99,7 +99,8 @@ muster_status mu_launcher_read(mu_launcher *launcher) {
         return mu_error(MUSTER_ERR_INVALID, "%s is set but %s is not",
                         has_rank ? kind->rank : kind->size, has_rank ? kind->size : kind->rank);
     MU_TRY(read_number(kind->size, 1, MU_LARGEST_WORLD, &place.size));
-    MU_TRY(read_number(kind->rank, 0, place.size - 1, &place.rank));
+    int last_rank = mu_launcher_is_spare() ? INT32_MAX : place.size - 1;
+    MU_TRY(read_number(kind->rank, 0, last_rank, &place.rank));
     place.local_rank = place.rank;
     MU_TRY(read_number(kind->local_rank, 0, MU_LARGEST_WORLD, &place.local_rank));
     bool is_on_one_machine = holds_number(kind->local_size, place.size, place.size);
@@ -143,6 +144,10 @@ muster_status mu_launcher_find_store(const mu_launcher *launcher, mu_launcher_st
     return mu_endpoint_tcp(host ? host : identity.first_host,
                            port ? port : FIRST_DERIVED_PORT + (int)(identity.job % DERIVED_PORTS),
                            host ? "MASTER_ADDR" : "the job's first machine", &store->endpoint);
+}
+
+bool mu_launcher_is_spare(void) {
+    return holds_word("MUSTER_SPARE", "1");
 }
 
 int mu_launcher_restart_count(void) {

@@ -25,6 +25,8 @@ typedef struct mu_launcher_store {
 muster_status mu_launcher_read(mu_launcher *launcher);
 /* MUSTER_ERR_INVALID says what to set if the launcher gives no way to find a store. */
 muster_status mu_launcher_find_store(const mu_launcher *launcher, mu_launcher_store *store);
+/* Whether `muster run` started this process as a spare, whose rank may lie beyond the last. */
+bool mu_launcher_is_spare(void);
 /* How many processes `muster run` started as this rank before this one. */
 int mu_launcher_restart_count(void);
 

@@ -41,7 +41,12 @@ static muster_status choose_place(mu_rendezvous *rendezvous, const muster_option
     }
     if (rendezvous->is_joiner)
         rendezvous->place = (mu_place){.local_rank = launcher->place.local_rank};
-    return options->world_size > 0 || rendezvous->is_joiner ? MUSTER_OK : status;
+    if (options->world_size > 0 || rendezvous->is_joiner)
+        return MUSTER_OK;
+    if (status == MUSTER_OK && launcher->place.rank >= launcher->place.size)
+        return mu_error(MUSTER_ERR_INVALID, "this process is a spare, which has no rank to open a "
+                                            "group with; it should call muster_group_join");
+    return status;
 }
 
 static muster_status find_store(const mu_rendezvous *rendezvous, const muster_options *options,

@@ -1,7 +1,8 @@
 /* A rank that opens its group, sums the ranks' numbers and prints the result. Its argument adds:
  *   crash    on torchrun's first attempt, the ranks fall out of step in the store and one dies
  *   heal     rank 0 dies, and the others shrink and take in its replacement
- *   linger   the same, and the replacement outlasts them */
+ *   linger   the same, and the replacement outlasts them
+ *   quit     as heal, but rank 0 exits with 3 */
 #include <muster.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -49,10 +50,12 @@ static void crash_out_of_step(muster_group *group) {
     pause();
 }
 
-static muster_group *heal(muster_group *broken) {
+static muster_group *heal(muster_group *broken, bool quits) {
     muster_group *survivors = NULL;
     muster_group *grown = NULL;
     muster_barrier(broken, NULL);
+    if (muster_group_rank(broken) == 0 && quits)
+        _exit(3);
     if (muster_group_rank(broken) == 0)
         raise(SIGKILL);
     while (muster_group_lost(broken, NULL, 0) == 0)
@@ -67,6 +70,7 @@ static muster_group *heal(muster_group *broken) {
 int main(int argc, char **argv) {
     const char *mode = argc > 1 ? argv[1] : "";
     bool lingers = strcmp(mode, "linger") == 0;
+    bool quits = strcmp(mode, "quit") == 0;
     muster_group *group = NULL;
     if (!is_zero("MUSTER_RESTART_COUNT")) {
         must(muster_group_join(NULL, &group));
@@ -78,6 +82,6 @@ int main(int argc, char **argv) {
     group = open_group();
     if (strcmp(mode, "crash") == 0 && is_zero("TORCHELASTIC_RESTART_COUNT"))
         crash_out_of_step(group);
-    sum_and_close(lingers || strcmp(mode, "heal") == 0 ? heal(group) : group);
+    sum_and_close(lingers || quits || strcmp(mode, "heal") == 0 ? heal(group, quits) : group);
     return EXIT_SUCCESS;
 }
