@@ -75,9 +75,34 @@ muster_status mu_meeting_connect(mu_rendezvous *rendezvous, mu_patience patience
     return MUSTER_OK;
 }
 
+#define HOW_TO_OPEN_UP \
+    "on rank 0's machine use 0.0.0.0 in its place, or set MUSTER_INTERFACE or LOCAL_WORLD_SIZE"
+
+void mu_meeting_blame_loopback(const mu_rendezvous *rendezvous) {
+    const mu_site *site = &rendezvous->site;
+    if (rendezvous->lacks_sign_of_machines && (site->hosted || rendezvous->rank_0_hosts) &&
+        mu_classify_name(site->endpoint.name) == MU_LOCALHOST)
+        mu_error_set("%s; as its address is localhost, the store listens on loopback only, where "
+                     "other machines cannot reach it: " HOW_TO_OPEN_UP,
+                     muster_last_error());
+}
+
+/* This rank cannot see what rank 0 calls the store. */
+static bool may_be_shut_out(const mu_rendezvous *rendezvous) {
+    const mu_addresses *addresses = &rendezvous->site.addresses;
+    return rendezvous->lacks_sign_of_machines && addresses->count > 0 &&
+           !mu_address_is_loopback(&addresses->list[0]);
+}
+
 muster_status mu_meeting_blame_host(const mu_rendezvous *rendezvous, muster_status status) {
-    if (status == MUSTER_ERR_TIMEOUT && rendezvous->is_hosted_by_a_rank && !may_host(rendezvous))
+    bool misses_rank_0 =
+        status == MUSTER_ERR_TIMEOUT && rendezvous->is_hosted_by_a_rank && !may_host(rendezvous);
+    if (misses_rank_0)
         mu_error_set("timed out: rank 0, which is to host the store, never came: %s",
+                     muster_last_error());
+    if (misses_rank_0 && may_be_shut_out(rendezvous))
+        mu_error_set("%s; if rank 0 was given localhost as the address, its store listens on "
+                     "loopback only: " HOW_TO_OPEN_UP,
                      muster_last_error());
     if (status != MUSTER_ERR_ABORTED && rendezvous->has_derived_address)
         mu_error_set("%s; that address was derived from the job, so set MASTER_ADDR to rank 0's "

@@ -17,6 +17,7 @@ struct mu_rendezvous {
     bool is_hosted_by_a_rank;     /* rank 0 hosts the store unless somebody else has the port */
     bool is_on_one_machine;
     bool has_derived_address;
+    bool lacks_sign_of_machines; /* nothing shows whether the job has one or several */
     bool needs_roll_call;
     bool is_joiner;
     mu_turn turn;
@@ -52,6 +53,8 @@ muster_status mu_entry_keys(const mu_rendezvous *rendezvous, int64_t generation,
 
 /* Connects unless it is connected, and gives the client this patience. */
 muster_status mu_meeting_connect(mu_rendezvous *rendezvous, mu_patience patience);
+/* Adds to the error about missing ranks that they may have been shut out. */
+void mu_meeting_blame_loopback(const mu_rendezvous *rendezvous);
 /* Adds to the error of a failed connect what rank 0 has to do with it. */
 muster_status mu_meeting_blame_host(const mu_rendezvous *rendezvous, muster_status status);
 

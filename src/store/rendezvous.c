@@ -71,12 +71,13 @@ static muster_status find_store(const mu_rendezvous *rendezvous, const muster_op
 static void choose_reach(mu_rendezvous *rendezvous, const mu_launcher *launcher) {
     mu_site *site = &rendezvous->site;
     mu_own_name name = mu_classify_name(site->endpoint.name);
-    if (site->endpoint.kind != MU_TCP_STORE || name == MU_NO_OWN_NAME ||
-        rendezvous->has_derived_address)
+    if (site->endpoint.kind != MU_TCP_STORE || rendezvous->has_derived_address)
         return;
     bool is_on_one = launcher->is_on_one_machine && rendezvous->place.size <= launcher->place.size;
     bool has_sign = launcher->is_on_several_machines || name == MU_WILDCARD || *site->interface;
-    mu_site_set_reach(site, has_sign && !is_on_one);
+    rendezvous->lacks_sign_of_machines = !has_sign && !is_on_one;
+    if (name != MU_NO_OWN_NAME)
+        mu_site_set_reach(site, has_sign && !is_on_one);
 }
 
 static muster_status choose_store(mu_rendezvous *rendezvous, const muster_options *options,

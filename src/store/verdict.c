@@ -115,9 +115,12 @@ muster_status mu_verdict_on_missing(mu_rendezvous *rendezvous) {
     mu_text missing = MU_TEXT(storage);
     mu_saved_error saved = mu_error_save();
     learn_missing(rendezvous, &missing);
-    if (missing.length > 0)
-        return mu_error(MUSTER_ERR_TIMEOUT, "timed out: %s of %d never came to the store at %s",
-                        storage, rendezvous->place.size, rendezvous->site.endpoint.label);
+    if (missing.length > 0) {
+        mu_error_set("timed out: %s of %d never came to the store at %s", storage,
+                     rendezvous->place.size, rendezvous->site.endpoint.label);
+        mu_meeting_blame_loopback(rendezvous);
+        return MUSTER_ERR_TIMEOUT;
+    }
     /* Poison fills every entry, and so hides who was missing. */
     muster_status status = begin_telling(rendezvous)
                                ? mu_verdict_read(rendezvous, rendezvous->generation, NULL)

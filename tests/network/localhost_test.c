@@ -88,6 +88,44 @@ TEST(a_job_on_one_machine_listens_on_loopback_alone) {
     run("aa", "0.0.0.0");
 }
 
+static bool expects_advice;
+
+static void time_out(int rank) {
+    muster_group *group = NULL;
+    namespaces_enter(placement[rank]);
+    setenv("MASTER_ADDR", placement[rank] == 'a' ? "localhost" : others_name, 1);
+    CHECK_OK(muster_group_open(MUSTER_OPTIONS(.timeout_ms = 500), &group));
+    CHECK_EQ(muster_group_ready(group, MUSTER_FOREVER), MUSTER_ERR_TIMEOUT);
+    if (expects_advice)
+        CHECK_TEXT(muster_last_error(), "never came", "localhost", "listens on loopback only",
+                   "0.0.0.0", "MUSTER_INTERFACE", "LOCAL_WORLD_SIZE");
+    else
+        CHECK(!strstr(muster_last_error(), "loopback"));
+    muster_group_close(group);
+}
+
+TEST(with_no_sign_of_several_machines_each_names_the_cure) {
+    create_machines();
+    placement = "ab";
+    expects_advice = true;
+    job_run(2, time_out);
+}
+
+static void time_out_alone(int rank) {
+    setenv("WORLD_SIZE", "2", 1);
+    setenv("RANK", placement[0] == 'a' ? "0" : "1", 1);
+    time_out(rank);
+}
+
+TEST(with_such_a_sign_a_missing_rank_gets_no_such_advice) {
+    create_machines();
+    setenv("LOCAL_WORLD_SIZE", "1", 1);
+    placement = "a";
+    job_run(1, time_out_alone);
+    placement = "b";
+    job_run(1, time_out_alone);
+}
+
 static void check_probed_address(const char *expected) {
     char address[64];
     CHECK_OK(muster_probe("address", address, sizeof address));
