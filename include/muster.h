@@ -168,6 +168,9 @@ typedef struct muster_options {
 /* muster_call.flags, for a lone receive into host memory: the sender's count may be smaller. The
  * rest of the buffer is left as it is. */
 #define MUSTER_ACCEPT_FEWER 4u
+/* muster_call.flags, for a library that shares a group with its user: these transfers of host
+ * memory match only each other, and no peek or MUSTER_ANY_TAG sees them. Tags are below INT_MAX. */
+#define MUSTER_PRIVATE_TAG 8u
 
 /* What was sent. */
 typedef struct muster_envelope {
@@ -185,7 +188,7 @@ typedef struct muster_call {
     int64_t timeout_ms; /* this operation's deadline, counted from the call */
     int tag;            /* send and recv; not negative */
     int *source;        /* recv: who sent; the operation's, like a buffer, until it is over */
-    uint32_t flags;     /* MUSTER_HOST_BUFFERS, MUSTER_IN_STREAM, MUSTER_ACCEPT_FEWER */
+    uint32_t flags;     /* any of those above */
     muster_envelope *envelope; /* recv into host memory: like `source`, and tells more */
 } muster_call;
 

@@ -30,13 +30,16 @@ static condition condition_of(const wait *waiting, int rank) {
     return position->current.exists && position->current.blocks ? BLOCKED : ELSEWHERE;
 }
 
+static bool tags_match(int32_t a, int32_t b) {
+    return a == b || MU_MIN(a, b) == MUSTER_ANY_TAG;
+}
+
 static bool is_other_half(const wait *waiting, const mu_call *theirs) {
     const mu_signature *ours = &waiting->call->signature;
     return theirs->exists && mu_kind_is_transfer(theirs->signature.kind) &&
            (theirs->signature.kind == MU_SEND) != (ours->kind == MU_SEND) &&
            theirs->signature.kind != MU_PEEK && theirs->peer == waiting->rank &&
-           (theirs->signature.tag == ours->tag || theirs->signature.tag == MUSTER_ANY_TAG ||
-            ours->tag == MUSTER_ANY_TAG) &&
+           tags_match(theirs->signature.tag, ours->tag) &&
            !((theirs->signature.flags ^ ours->flags) & MU_ON_DEVICE);
 }
 

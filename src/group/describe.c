@@ -21,7 +21,8 @@ static bool receives(mu_kind kind) {
 
 static muster_status read_call(const muster_group *group, const muster_call *call, mu_op *op) {
     mu_kind kind = op->signature.kind;
-    REFUSE_IF(call->flags & ~(MUSTER_HOST_BUFFERS | MUSTER_IN_STREAM | MUSTER_ACCEPT_FEWER),
+    REFUSE_IF(call->flags & ~(MUSTER_HOST_BUFFERS | MUSTER_IN_STREAM | MUSTER_ACCEPT_FEWER |
+                              MUSTER_PRIVATE_TAG),
               "flags 0x%x hold an unknown one", call->flags);
     REFUSE_IF(call->timeout_ms < 0, "timeout_ms is negative");
     REFUSE_IF(call->tag != 0 && !mu_kind_is_transfer(kind), "only a lone send or recv takes a tag");
@@ -67,6 +68,19 @@ static muster_status read_ranks(const mu_arguments *arguments, mu_op *op) {
     } else {
         op->signature.root = arguments->rank;
     }
+    return MUSTER_OK;
+}
+
+/* A batch itself has no tag, but its entries do. */
+static MU_NEVER_INLINE muster_status make_tag_private(mu_op *op) {
+    mu_signature *signature = &op->signature;
+    if (signature->kind == MU_BATCH)
+        return MUSTER_OK;
+    REFUSE_IF(!mu_kind_is_transfer(signature->kind) || mu_op_on_device(op),
+              "MUSTER_PRIVATE_TAG is for transfers of host memory");
+    REFUSE_IF(signature->tag == MUSTER_ANY_TAG || signature->tag == INT32_MAX,
+              "private tag %d is not from 0 to %d", signature->tag, INT32_MAX - 1);
+    signature->tag = mu_flip_private_tag(signature->tag);
     return MUSTER_OK;
 }
 
@@ -173,6 +187,8 @@ static muster_status read_all(muster_group *group, const mu_arguments *arguments
     op->signature.kind = (uint8_t)kind;
     MU_TRY(read_call(group, call, op));
     MU_TRY(read_ranks(arguments, op));
+    if (MU_UNLIKELY(call->flags & MUSTER_PRIVATE_TAG))
+        MU_TRY(make_tag_private(op));
     MU_TRY(read_type(arguments, op));
     bool has_block_per_rank = mu_kinds[kind].in.shape == MU_BLOCK_PER_RANK ||
                               mu_kinds[kind].out.shape == MU_BLOCK_PER_RANK;

@@ -58,7 +58,7 @@ mu_arrival *mu_arrivals_keep(mu_arrivals *arrivals, mu_match_key key, int peer,
         free(arrival);
         return NULL;
     }
-    if (frame->context == MU_CONTEXT_TRANSFER) {
+    if (mu_frame_fits_any_tag(frame)) {
         mu_list_append(&arrivals->order, &arrival->in_order);
         if (!mu_queue_map_append(&arrivals->peers_order, peer, &arrival->in_peers_order))
             return NULL;
@@ -83,7 +83,7 @@ void mu_arrivals_discard(mu_arrivals *arrivals, mu_arrival *arrival) {
     take_out(&arrivals->from_peer, mu_match_key_from(arrival->key, arrival->peer),
              &arrival->from_peer);
     take_out(&arrivals->from_any, arrival->key, &arrival->from_any);
-    if (arrival->frame.context == MU_CONTEXT_TRANSFER) {
+    if (mu_frame_fits_any_tag(&arrival->frame)) {
         take_out(&arrivals->peers_order, arrival->peer, &arrival->in_peers_order);
         mu_list_remove(&arrival->in_order);
     }

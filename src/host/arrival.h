@@ -49,6 +49,10 @@ void mu_arrivals_free(mu_arrivals *arrivals);
 mu_arrival *mu_arrivals_keep(mu_arrivals *arrivals, mu_match_key key, int peer,
                              const mu_frame *frame, const void *payload);
 
+static inline bool mu_frame_fits_any_tag(const mu_frame *frame) {
+    return frame->context == MU_CONTEXT_TRANSFER && !mu_tag_is_private(frame->signature.tag);
+}
+
 #define MU_ANY_TAG_KEY mu_match_key_of(MU_CONTEXT_TRANSFER, MUSTER_ANY_TAG)
 mu_arrival *mu_arrivals_find_any_tag(mu_arrivals *arrivals, int peer);
 

@@ -85,7 +85,8 @@ static mu_message *message_at(mu_list *node) {
 }
 
 static muster_envelope envelope_of(const mu_signature *sent, int sender) {
-    return (muster_envelope){sent->count, sent->dtype, sender, sent->tag};
+    int tag = mu_tag_is_private(sent->tag) ? mu_flip_private_tag(sent->tag) : sent->tag;
+    return (muster_envelope){sent->count, sent->dtype, sender, tag};
 }
 
 void mu_match_finish(mu_message *message) {
@@ -326,7 +327,7 @@ static mu_message *take_receive(mu_match *match, mu_match_key key, const mu_fram
     candidate best = {NULL, NULL};
     keep_earlier(&best, &match->from_peer, mu_match_key_from(key, rank));
     keep_earlier(&best, &match->from_any, key);
-    if (MU_UNLIKELY(match->has_had_any_tag) && frame->context == MU_CONTEXT_TRANSFER) {
+    if (MU_UNLIKELY(match->has_had_any_tag) && mu_frame_fits_any_tag(frame)) {
         keep_earlier(&best, &match->from_peer, mu_match_key_from(MU_ANY_TAG_KEY, rank));
         keep_earlier(&best, &match->from_any, MU_ANY_TAG_KEY);
     }

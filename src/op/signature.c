@@ -59,6 +59,8 @@ void mu_text_add_call(mu_text *text, const mu_signature *signature, uint64_t seq
         mu_text_add(text, " %s rank %d", signature->kind == MU_SEND ? "to" : "from", peer);
     if (signature->tag == MUSTER_ANY_TAG)
         mu_text_add(text, " (any tag)");
+    else if (mu_tag_is_private(signature->tag))
+        mu_text_add(text, " (private tag %d)", mu_flip_private_tag(signature->tag));
     else if (signature->tag != 0)
         mu_text_add(text, " (tag %d)", signature->tag);
 }

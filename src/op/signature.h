@@ -119,6 +119,15 @@ static inline bool mu_signatures_equal(const mu_signature *a, const mu_signature
     return memcmp(a, b, sizeof *a) == 0;
 }
 
+/* A signature holds private tags as the numbers below MUSTER_ANY_TAG. This converts either way. */
+static inline int32_t mu_flip_private_tag(int32_t tag) {
+    return MUSTER_ANY_TAG - 1 - tag;
+}
+
+static inline bool mu_tag_is_private(int32_t tag) {
+    return tag < MUSTER_ANY_TAG;
+}
+
 static inline bool mu_kind_is_rooted(mu_kind kind) {
     return mu_kinds[kind].in.root_only || mu_kinds[kind].out.root_only;
 }

@@ -136,3 +136,29 @@ RANKS_TEST(wait_any_gives_each_work_as_it_ends, 2) {
 RANKS_TEST(and_so_it_does_across_groups, 2) {
     answer_out_of_order(rank, 2);
 }
+
+RANKS_TEST(private_tags_match_only_each_other, 1) {
+    muster_group *group = job_open(NULL);
+    muster_envelope seen;
+    muster_work *open = NULL;
+    char public = 0, private = 0;
+    const muster_call *hidden =
+        MUSTER_CALL(.tag = 3, .flags = MUSTER_PRIVATE_TAG, .envelope = &seen);
+    const muster_transfer send = {MUSTER_SEND, "p", 1, MUSTER_U8, rank, 3};
+    CHECK_OK(muster_batch(group, &send, 1, MUSTER_CALL(.flags = MUSTER_PRIVATE_TAG)));
+    CHECK_STATUS(muster_peek(group, rank, MUSTER_ANY_TAG, 1, NULL), MUSTER_PENDING);
+    CHECK_STATUS(muster_peek(group, rank, 3, 1, NULL), MUSTER_PENDING);
+    CHECK_OK(muster_recv(group, &public, 1, MUSTER_U8, rank,
+                         MUSTER_CALL(.tag = MUSTER_ANY_TAG, .work = &open)));
+    CHECK_OK(muster_batch(group, &send, 1, MUSTER_CALL(.flags = MUSTER_PRIVATE_TAG)));
+    CHECK_OK(muster_send(group, "u", 1, MUSTER_U8, rank, MUSTER_CALL(.tag = 3)));
+    CHECK_OK(muster_work_wait(open, MUSTER_FOREVER));
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(muster_recv(group, &private, 1, MUSTER_U8, rank, hidden));
+    CHECK(public == 'u' && private == 'p');
+    check_envelope(seen, rank, 3, 1);
+    CHECK_ERROR(muster_barrier(group, MUSTER_CALL(.flags = MUSTER_PRIVATE_TAG)), MUSTER_ERR_INVALID,
+                "is for transfers");
+    muster_work_release(open);
+    CHECK_OK(muster_group_close(group));
+}
