@@ -1,9 +1,26 @@
 """Process groups for GPUs and CPUs. For torch.distributed, import muster.torch."""
 
-from ._group import Group, Op
-from ._handle import Work
+from ._group import Group
 from ._library import Error, Status, library
+from ._memory import Op
 from ._metrics import Lateness, metrics
+from ._operations import Message
+from ._shared import alloc, empty
+from ._store import Store
+from ._work import Work, wait_any
 
-__all__ = ["Error", "Group", "Lateness", "Op", "Status", "Work", "metrics"]
+__all__ = [
+    "Error",
+    "Group",
+    "Lateness",
+    "Message",
+    "Op",
+    "Status",
+    "Store",
+    "Work",
+    "alloc",
+    "empty",
+    "metrics",
+    "wait_any",
+]
 __version__: str = library.muster_version().decode()

@@ -1,60 +1,60 @@
-"""Finds an array's memory through NumPy's array interface or DLPack, importing neither."""
+"""Finds an array's memory through NumPy's array interface, DLPack or the buffer protocol."""
 
 import contextlib
 import ctypes
+import functools
 import math
+import re
+import sys
 from collections.abc import Sequence
 from ctypes import (
     POINTER,
     c_char_p,
+    c_int,
     c_int32,
     c_int64,
+    c_ssize_t,
     c_uint8,
     c_uint16,
     c_uint32,
     c_uint64,
     c_void_p,
 )
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ._library import Error, Status
+from ._memory import Layout, Memory
 
-# In the order of muster_dtype.
-_DTYPES = (
-    "int8 uint8 int16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 "
-    "float8_e4m3fn float8_e5m2 bool"
-).split()
-_HALVES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 _DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # with pinned and managed memory
 _DLPACK_DEFAULT_STREAM = 1
 _DLPACK_READ_ONLY = 1
+_FORMAT_KINDS = {"bhilqn": "int{}", "BHILQNc": "uint{}", "efd": "float{}", "?": "bool"}
+_FORMAT_NAMES = {code: name for codes, name in _FORMAT_KINDS.items() for code in codes}
+_FORMAT_NAMES |= {"Zf": "complex{}", "Zd": "complex{}"}
+_BUFFER_WITH_STRIDES = 0x18
 
 
-class Array(Protocol):
-    """A NumPy array, or any that DLPack describes."""
-
+class _HasDLPack(Protocol):
     def __dlpack_device__(self) -> tuple[Any, int]: ...
 
 
-@dataclass(frozen=True)
-class Memory:
-    address: int
-    count: int  # a complex number counts twice
-    type_name: str
-    device: int | None  # None: the host
-    is_read_only: bool
-    owner: object  # the memory lasts as long as this does
+class _HasBuffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
 
-    @property
-    def is_complex(self) -> bool:
-        return self.type_name in _HALVES
 
-    @property
-    def dtype(self) -> int:
-        return _DTYPES.index(_HALVES.get(self.type_name, self.type_name))
+Array = _HasDLPack | _HasBuffer
+
+
+class _PyBuffer(ctypes.Structure):
+    _fields_ = [
+        ("data", c_void_p),
+        ("exporter", c_void_p),
+        ("sizes", c_ssize_t * 2),
+        ("flags", c_int * 2),
+        ("pointers", c_void_p * 5),
+    ]
 
 
 class _DLTensor(ctypes.Structure):
@@ -88,27 +88,67 @@ _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_get_buffer = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, POINTER(_PyBuffer), c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, POINTER(_PyBuffer))(
+    ("PyBuffer_Release", ctypes.pythonapi)
+)
+_HOLDS_OBJECTS = "the array holds pointers to Python objects; use the calls for objects"
 
 
-def _count(shape: Sequence[int], strides: Sequence[int] | None, step: int, type_name: str) -> int:
-    if type_name not in _DTYPES and type_name not in _HALVES:
-        raise Error(f"muster takes no arrays of {type_name}", Status.UNSUPPORTED)
-    count = math.prod(shape)
-    if count and strides:
-        for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-            if length > 1 and stride != step:
-                raise Error("the array is not contiguous in C's order")
-            step *= length
-    return 2 * count if type_name in _HALVES else count
+def _layout(shape: Sequence[int], strides: Sequence[int] | None, item_size: int) -> Layout | None:
+    """None if it is contiguous in C's order."""
+    if not strides or 0 in shape:
+        return None
+    axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] > 1]
+    run = item_size
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    return Layout([length for length, _ in axes], [step for _, step in axes], run) if axes else None
+
+
+@functools.lru_cache(256)
+def _name_numpy_type(dtype: Any) -> str:
+    if dtype.hasobject:
+        raise Error(_HOLDS_OBJECTS, Status.UNSUPPORTED)
+    if not dtype.isnative:
+        return f"{dtype}, in the other byte order"
+    if len(dtype.names or ()) == 2:
+        (value, start), (location, offset) = (dtype.fields[name][:2] for name in dtype.names)
+        if (start, offset, dtype.itemsize) == (0, value.itemsize, 2 * value.itemsize):
+            return f"({value}, {location})"
+    return str(dtype)
 
 
 def _from_numpy(array: Any) -> Memory:
-    interface = array.__array_interface__
-    address, is_read_only = interface["data"]
-    type_name = array.dtype.name if array.dtype.isnative else "the other byte order"
-    count = _count(interface["shape"], interface.get("strides"), array.dtype.itemsize, type_name)
+    interface, item_size = array.__array_interface__, array.dtype.itemsize
+    (address, is_read_only), shape = interface["data"], interface["shape"]
+    type_name = _name_numpy_type(array.dtype)
+    layout = _layout(shape, interface.get("strides"), item_size)
     # A scalar's interface describes a copy, which only the interface keeps alive.
-    return Memory(address, count, type_name, None, is_read_only, (array, interface))
+    owner = (array, interface)
+    return Memory(address, math.prod(shape), type_name, item_size, is_read_only, owner, layout)
+
+
+def _from_buffer(array: Any) -> Memory:
+    try:
+        view = memoryview(array)  # while it lasts, the array cannot be resized or closed
+    except TypeError:
+        raise TypeError(
+            f"expected a NumPy or DLPack array, or a buffer, not {type(array).__name__}"
+        ) from None
+    if "O" in re.sub(":[^:]*:", "", view.format):  # fields' names stand between colons
+        raise Error(_HOLDS_OBJECTS, Status.UNSUPPORTED)
+    buffer = _PyBuffer()
+    _get_buffer(view, buffer, _BUFFER_WITH_STRIDES)
+    address = buffer.data or 0
+    _release_buffer(buffer)
+    kind = _FORMAT_NAMES.get(view.format.lstrip("@=<" if sys.byteorder == "little" else "@=>"))
+    type_name = kind.format(8 * view.itemsize) if kind else f"format {view.format}"
+    shape = view.shape or ()
+    layout = _layout(shape, view.strides, view.itemsize)
+    return Memory(address, math.prod(shape), type_name, view.itemsize, view.readonly, view, layout)
 
 
 def _export(array: Any, stream: int | None) -> tuple[object, _DLTensor, bool]:
@@ -138,26 +178,32 @@ def _from_dlpack(array: Any, stream: int) -> Memory:
     )
     type_name = _DLPACK_KINDS.get(tensor.kind, f"DLPack's type {tensor.kind}").format(tensor.bits)
     type_name += f" x {tensor.lanes}" if tensor.lanes != 1 else ""
-    strides = tensor.strides[: tensor.ndim] if tensor.strides else None
-    count = _count(tensor.shape[: tensor.ndim], strides, 1, type_name)
-    address = (tensor.data or 0) + tensor.byte_offset
-    device = ordinal if on_gpu else None
-    return Memory(address, count, type_name, device, is_read_only, (array, capsule))
+    item_size, spare_bits = divmod(tensor.bits * tensor.lanes, 8)
+    if spare_bits:
+        raise Error(f"the elements of {type_name} are not whole bytes", Status.UNSUPPORTED)
+    shape = tensor.shape[: tensor.ndim]
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else []
+    layout = _layout(shape, [step * item_size for step in steps], item_size)
+    if layout and on_gpu:
+        raise Error("the CUDA array is not contiguous in C's order")
+    address, length = (tensor.data or 0) + tensor.byte_offset, math.prod(shape)
+    owner, device = (array, capsule), ordinal if on_gpu else None
+    return Memory(address, length, type_name, item_size, is_read_only, owner, layout, device)
 
 
 def _find(array: Array, stream: int) -> Memory:
-    if hasattr(array, "__array_interface__") and hasattr(array, "dtype"):
+    if hasattr(array, "dtype") and hasattr(array, "__array_interface__"):
         return _from_numpy(array)
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(array, stream)
-    raise TypeError(f"expected a NumPy or DLPack array, not {type(array).__name__}")
+    return _from_buffer(array)
 
 
 def _check_writable(array: Any, memory: Memory, stream: int) -> None:
     is_read_only = memory.is_read_only
-    if type(array).__name__ != "ndarray":
+    if type(array).__name__ not in ("ndarray", "bytearray", "memoryview"):
         # While one copy is held, a second cannot be in the same place.
-        if memory.count and _find(array, stream).address != memory.address:
+        if memory.length and _find(array, stream).address != memory.address:
             raise TypeError(
                 f"a {type(array).__name__} gives out only copies of its data, so it cannot take "
                 "a result; pass an array"
@@ -167,10 +213,13 @@ def _check_writable(array: Any, memory: Memory, stream: int) -> None:
             is_read_only = is_read_only or memoryview(array).readonly
     if is_read_only:
         raise Error("the array is read-only")
+    if memory.layout and 0 in memory.layout.strides:
+        raise Error("the array's elements share their memory, so it cannot take a result")
 
 
 def memory_of(array: Array, stream: int, *, is_written: bool) -> Memory:
     memory = _find(array, stream)
     if is_written:
         _check_writable(array, memory, stream)
+    memory.is_written = is_written
     return memory

@@ -1,106 +1,27 @@
-"""The life of a muster_group and of its works, under threads, Ctrl-C and the process's end."""
+"""The life of a muster_group, under threads, Ctrl-C and the process's end."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import ctypes
-import math
 import os
 import threading
 import time
 from collections.abc import Callable
-from ctypes import c_int, c_void_p
+from ctypes import c_void_p
+from typing import TypeVar
 
 from . import _ending
 from ._alarms import Alarm
-from ._arrays import Memory
-from ._library import ANY_RANK, Error, Status, c_text, check, library
+from ._library import Error, Status, c_text, check, library
+from ._quick import Quick
+from ._waiting import SLICE_MS, make_group
+from ._work import Posted
 
-_SLICE_MS = 50  # Python handles signals between the slices of a wait
+__all__ = ["AbortIfInterrupted", "Handle", "make_group"]
+
+_T = TypeVar("_T")
 _GRACE_S = 1  # of a closing group, for work that it is not to wait for
 _TIME_TO_ENTER_S = 0.25  # a call that takes longer is inside the library, which keeps its group
-
-
-def wait_in_slices(wait: Callable[[int], int], timeout: float | None) -> int:
-    end = math.inf if timeout is None else time.monotonic() + timeout
-    while True:
-        left_ms = (end - time.monotonic()) * 1000
-        status = wait(math.ceil(min(max(left_ms, 0), _SLICE_MS)))
-        if status != Status.PENDING or left_ms <= _SLICE_MS:
-            return status
-
-
-def make_group(make: Callable[[int], int]) -> c_void_p:
-    """Calls `make` with the address for a new group. It blocks, so the main thread has another
-    run it, and answers Ctrl-C. A group that comes after that is closed."""
-    made: concurrent.futures.Future[c_void_p] = concurrent.futures.Future()
-
-    def run() -> None:
-        group = c_void_p()
-        try:
-            check(make(ctypes.addressof(group)))
-            made.set_result(group)
-        except Exception as error:
-            made.set_exception(error)
-
-    def discard(_: object) -> None:
-        if not made.exception() and made.result():
-            library.muster_group_abort(made.result(), b"it was interrupted")
-            library.muster_group_close(made.result())
-
-    if threading.current_thread() is not threading.main_thread():
-        run()
-        return made.result()
-    try:
-        threading.Thread(target=run, name="muster-child", daemon=True).start()
-        while not concurrent.futures.wait([made], _SLICE_MS / 1000).done:
-            pass
-    except BaseException:
-        made.add_done_callback(discard)
-        raise
-    return made.result()
-
-
-class Work:
-    """A posted operation. Its group keeps its arrays alive until it is over."""
-
-    def __init__(self, memories: list[Memory], group: Handle) -> None:
-        self._handle = c_void_p()
-        self._source = c_int(ANY_RANK)
-        self._memories = memories
-        self._group = group
-
-    def __del__(self, release: Callable[[c_void_p], object] = library.muster_work_release) -> None:
-        release(self._handle)
-
-    def _await(self, wait: Callable[[c_void_p, int], int], timeout: float | None) -> int:
-        waiters, thread = self._group.waiters, threading.get_ident()
-        try:
-            waiters.add(thread)
-            return wait_in_slices(lambda ms: wait(self._handle, ms), timeout)
-        finally:
-            waiters.discard(thread)
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """True once the data is good; False if `timeout` seconds pass first."""
-        status = self._await(library.muster_work_wait, timeout)
-        if status == Status.PENDING:
-            return False
-        # After a failure a kernel may still be running, so the arrays stay until the group closes.
-        self._group.alarm.check(status)
-        self._group.pending.pop(self, None)
-        self._memories = []
-        return True
-
-    def wait_stream(self, stream: int = 0) -> None:
-        """Orders a CUDA stream's later work after the operation, without waiting for the GPU."""
-        self._group.alarm.check(self._await(library.muster_work_wait_queued, None))
-        self._group.alarm.check(library.muster_work_wait_stream(self._handle, stream))
-
-    @property
-    def source(self) -> int:
-        """The sender, once a recv is done."""
-        return self._source.value
 
 
 class Handle:
@@ -108,7 +29,9 @@ class Handle:
 
     def __init__(self, opened: c_void_p) -> None:
         self.alarm = Alarm(opened)
-        self.pending: dict[Work, None] = {}  # oldest first
+        self.pending: dict[Posted, None] = {}  # oldest first
+        self.packed: dict[Posted, None] = {}  # the pending collectives that work on copies
+        self.quick = Quick(opened, self.alarm)
         self.waiters: set[int] = set()  # threads
         self._opened = opened
         self._calls: set[object] = set()
@@ -131,16 +54,20 @@ class Handle:
         finally:
             self._calls.discard(token)
 
-    def make_child(self, name: str, *arguments: object) -> c_void_p:
+    def block(self, wait: Callable[[], _T]) -> _T:
+        """For a call that waits in the group without a work."""
         try:
             self.waiters.add(threading.get_ident())
-            return make_group(lambda place: self.call(name, *arguments, place))
+            return wait()
         except Error as error:
             if error.status >= Status.MISMATCH:
                 self.alarm.note_raised()
             raise
         finally:
             self.waiters.discard(threading.get_ident())
+
+    def make_child(self, name: str, *arguments: object) -> c_void_p:
+        return self.block(lambda: make_group(lambda place: self.call(name, *arguments, place)))
 
     def abort(self, reason: str | None, name: str = "group_abort") -> None:
         text = c_text(reason)
@@ -151,7 +78,7 @@ class Handle:
         """Waits for what was posted, but not for long while the program fails or another thread
         waits too."""
         started = time.monotonic()
-        while self.call("group_flush_for", _SLICE_MS) == Status.PENDING:
+        while self.call("group_flush_for", SLICE_MS) == Status.PENDING:
             failure = _ending.failure_in_flight()
             if time.monotonic() - started < _GRACE_S or not (failure or self.waiters):
                 continue
@@ -162,10 +89,14 @@ class Handle:
         """Gives up whatever is pending. Returns the failure that is yet to be raised, if any."""
         if _open.pop(self, False) is not None or self._owner != os.getpid():
             return None
+        self.quick.close()
         end = time.monotonic() + _TIME_TO_ENTER_S
-        while self._calls and time.monotonic() < end:
+        while (self._calls or self.quick.running) and time.monotonic() < end:
             time.sleep(0.001)
-        states = {library.muster_work_wait(work._handle, 0) for work in list(self.pending)}
+        states = set()
+        if self._calls or self.quick.running or self.quick.unfinished:
+            states.add(library.muster_group_flush_for(self._opened, 0))
+        states |= {work._poll() for work in list(self.pending)}
         if Status.PENDING in states:
             self.alarm.note_raised()
             library.muster_group_abort(self._opened, b"it was closed with work pending")
@@ -173,10 +104,30 @@ class Handle:
         status = library.muster_group_close(self._opened)
         message = library.muster_last_error().decode(errors="replace")
         self.pending.clear()
+        self.packed.clear()
+        self.quick.unfinished.clear()
         lost_work = max(states, default=Status.OK) >= Status.MISMATCH
         if status == Status.OK or self.alarm.is_known() or not (was_intact or lost_work):
             return None
         return Error(message, Status(status))
+
+
+class AbortIfInterrupted:
+    """Goes around steps that leave the ranks out of step if they are given up halfway."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        # A refusal has posted nothing. Any other Error may be another group's, raised from outside.
+        is_refusal = isinstance(error, Error) and error.status < Status.MISMATCH
+        if error is None or is_refusal or isinstance(error, TypeError | ctypes.ArgumentError):
+            return
+        if self._handle.is_open and self._handle.call("group_ready", 0) < Status.MISMATCH:
+            self._handle.abort("it was interrupted")
 
 
 _open: dict[Handle, None] = {}  # oldest first

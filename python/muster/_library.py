@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import math
+import operator
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ ANY_RANK = ANY_TAG = NO_COLOR = -1
 NO_DEADLINE = 2**63 - 1
 HOST_BUFFERS = 1
 ACCEPT_FEWER = 4
+PRIVATE_TAG = 8
 GUARD_STREAMS = 16
 
 
@@ -152,7 +154,16 @@ _PARAMETERS: dict[str, list[Any]] = {
     "work_release": [c_void_p],
     "probe": [c_char_p, c_char_p, c_size_t],
     "store_serve": [c_char_p, _RESULT],
+    "store_connect": [c_char_p, c_int64, c_void_p],
     "store_port": [c_void_p],
+    "store_set": [c_void_p, c_char_p, c_char_p, c_size_t],
+    "store_get": [c_void_p, c_char_p, c_int64, _RESULT, _SIZES],
+    "store_wait": [c_void_p, POINTER(c_char_p), c_size_t, c_int64],
+    "store_add": [c_void_p, c_char_p, c_int64, POINTER(c_int64)],
+    "store_compare_set": [c_void_p, c_char_p, *[c_char_p, c_size_t] * 2, _RESULT, _SIZES],
+    "store_remove": [c_void_p, c_char_p],
+    "store_free": [c_void_p],
+    "store_close": [c_void_p],
 }
 
 library = ctypes.CDLL(str(LIBRARY_PATH))
@@ -167,11 +178,11 @@ def check(status: int) -> None:
         raise Error(library.muster_last_error().decode(errors="replace"), Status(status))
 
 
-def c_integer(value: int) -> int:
+def c_integer(value: int, bits: int = 32) -> int:
     """ctypes would cut a larger one down without a word."""
-    if not -(2**31) <= value < 2**31:
+    if not -(1 << bits - 1) <= value < 1 << bits - 1:
         raise Error(f"{value} is out of range")
-    return value
+    return operator.index(value)
 
 
 def c_text(text: str | None) -> bytes | None:

@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import gc
 import importlib.util
+import itertools
 import os
 import unittest
 import weakref
@@ -17,6 +18,7 @@ if not importlib.util.find_spec("numpy"):
     raise unittest.SkipTest("NumPy is not installed")
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 
 class Case(ranks.Case):
@@ -70,6 +72,76 @@ class Operations(Case):
         self.same(out, [self.rank + 5])
         self.group.all_to_all(np.arange(3) + 10 * self.rank, out := np.zeros(3, int))
         self.same(out, [self.rank, 10 + self.rank, 20 + self.rank])
+
+    def test_any_type_can_be_moved(self):
+        for dtype in ("u2", ">f8", "M8[s]", "U3", "g", "c16", "i1,f8"):
+            expected = np.array([1, 2, 2, 3, 3, 3]).astype(dtype)
+            own, out = np.full(self.rank + 1, self.rank + 1).astype(dtype), np.zeros(6, dtype)
+            self.group.all_gather_v(own, out, [1, 2, 3])
+            self.same(out, expected.tolist())
+            self.group.send(own, self.rank)
+            self.assertEqual(self.group.recv(out, None, accept_fewer=True).count, len(own))
+            self.sync()
+
+    def test_counts_for_each_rank(self):
+        group, rank, counts = self.group, self.rank, np.array([2, 0, 1])
+        part = np.zeros(counts[rank], int)
+        group.reduce_scatter_v(np.arange(3), part, counts)
+        group.gather_v(part, whole := np.zeros(3, int) if rank == 1 else None, counts, 1)
+        group.scatter_v(whole[::-1] if rank == 1 else None, part, counts, 1)
+        self.same(part, [[6, 3], [], [0]][rank])
+        out = np.zeros(3 * rank, complex)
+        group.all_to_all_v(np.full(3, 1j * rank), out, [0, 1, 2], [rank] * 3)
+        self.same(out, np.repeat([0, 1j, 2j], rank))
+
+    def test_scans_and_locations(self):
+        self.group.scan(data := np.array([self.rank + 1]))
+        self.group.exclusive_scan(data, out := np.array([-1]), op="prod")
+        self.same(np.append(data, out), [(1, -1), (3, 1), (6, 3)][self.rank])
+        for value in ("i4", "i8", "f4", "f8"):
+            pairs = np.array([(self.rank % 2, self.rank)], np.dtype(f"{value},i4", align=True))
+            self.group.all_reduce(pairs, out := pairs.copy(), op="maxloc")
+            self.group.all_reduce(pairs, op="minloc")
+            self.same(np.append(pairs, out), [(0, 0), (1, 1)])
+
+    def test_elements_pair_up_by_index_whatever_the_strides(self):
+        views = [np.transpose, np.flip, lambda a: a[1:, ::2], lambda a: a[:, 1, 1:3], np.diagonal]
+        for view, dtype, wrap in itertools.product(views, "bfd", (np.asarray, OnlyDLPack)):
+            whole = np.arange(24, dtype=dtype).reshape(2, 3, 4)
+            expected, data = whole.copy(), view(whole)
+            changed = view(expected)
+            data.flags.writeable = changed.flags.writeable = True
+            changed *= 3
+            if self.rank == 1:
+                whole, expected = (data := data.copy()), changed
+            self.assertTrue(self.group.all_reduce(wrap(data), wait=False).wait())
+            self.same(whole, expected.tolist())
+
+    def test_collectives_on_a_strided_array_keep_their_order(self):
+        data = np.ones(4)
+        self.group.all_reduce(data[::2], wait=False)
+        self.group.all_reduce(data[:3:2], wait=False)
+        self.group.all_reduce(data)
+        self.group.all_reduce(data, wait=False)
+        self.group.all_reduce(data[::3])
+        self.same(data, [243, 9, 81, 27])
+
+    def test_columns_are_exchanged_and_a_close_delivers_them(self):
+        grid = np.full((2, 4), self.rank)
+        left, right = (self.rank - 1) % 3, (self.rank + 1) % 3
+        with self.group.subgroup(range(3)) as ring:
+            ring.recv(grid[:, 0], left, wait=False)
+            sends = [(grid[:, 2], right), (grid[:, 1], left, 1)]
+            ring.batch(sends, [(grid[:, 3], right, 1)], wait=False)
+        self.same(grid, [[left, self.rank, self.rank, right]] * 2)
+
+    def test_an_array_in_shared_memory(self):
+        data = muster.empty((300, 1000), "f4")[100:]
+        gc.collect()
+        data[:] = self.rank
+        self.group.all_reduce(data)
+        self.assertTrue(data.shape == (200, 1000) and data.dtype == "f4" and (data == 3).all())
+        self.assertEqual([muster.empty(shape).shape for shape in (0, 2, ())], [(0,), (2,), ()])
 
     def test_transfers_keep_their_arrays_alive(self):
         data = np.full(100_000, self.rank)
@@ -143,8 +215,13 @@ class Operations(Case):
     def test_bad_arguments_leave_the_group_intact(self):
         group, one = self.group, np.zeros(1)
         for text, call in (
-            ("not contiguous", lambda: group.all_reduce(np.zeros(4)[::2])),
-            ("not contiguous", lambda: group.all_reduce(OnlyDLPack(np.zeros((2, 2)).T))),
+            ("pointers to Python objects", lambda: group.send(np.array([self]), 0)),
+            ("share their memory", lambda: group.all_reduce(as_strided(one, (2,), (0,)))),
+            ("op minloc does not apply", lambda: group.all_reduce(one, op="minloc")),
+            ("align=True", lambda: group.all_reduce(np.zeros(1, "f8,i4"), op="minloc")),
+            ("op min does not apply", lambda: group.all_reduce(np.zeros(1, "i4,i4"), op="min")),
+            ("pointers to Python objects", lambda: muster.empty(1, object)),
+            ("negative length", lambda: muster.empty((-1, -1))),
             ("read-only", lambda: group.all_reduce(np.frombuffer(bytes(8)))),
             ("no arrays of uint16", lambda: group.all_reduce(np.uint16([1]))),
             ("byte order", lambda: group.all_reduce(one.astype(one.dtype.newbyteorder()))),

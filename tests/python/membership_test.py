@@ -58,11 +58,8 @@ class Membership(ranks.Case):
             with self.assertRaisesRegex(muster.Error, "2 numbers for 3 ranks"):
                 group.describe(job_ranks=[0, 1])
             self.assertIsNone(group.straggler())
-            for _ in range(150):
-                time.sleep(0.01 * (self.rank == 1))
-                group.barrier()
-            while group.straggler() != 1:
-                time.sleep(0.01)
+            while group.all_gather_object(group.straggler()) != [1, 1, 1]:
+                time.sleep(0.02 * (self.rank == 1))
             late = group.lateness(1)
             self.assertTrue(late.compared >= late.times_last > 0 and late.cost > 0, late)
             self.assertRegex(muster.metrics(), 'trainers.*"12"')

@@ -1,22 +1,13 @@
 #include "alarm.h"
 
+#include "abi.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-
-/* Of Python's stable ABI. They are declared here so that one build serves every version, and needs
- * the headers of none. */
-int Py_AddPendingCall(int (*function)(void *), void *arg);
-int PyGILState_Ensure(void);
-void PyGILState_Release(int state);
-int PyThreadState_SetAsyncExc(unsigned long thread, void *exception_class);
-void *PyObject_CallFunction(void *function, const char *format, ...);
-int PyObject_IsTrue(void *object);
-void PyErr_Clear(void);
-void Py_DecRef(void *object);
 
 #define SECOND INT64_C(1000000000)
 #define FOR_EVER INT64_MAX
