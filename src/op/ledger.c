@@ -136,14 +136,18 @@ void mu_ledger_stamp(mu_op *op) {
         record->posted_ns = op->ledger->clock.system_ns;
 }
 
-void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns) {
+static void restart_time(mu_op *op, int64_t timeout_ns) {
     if (mu_op_is_over(op))
         return;
     mu_ledger_stamp(op);
     op->posted_ns = mu_now();
     op->timeout_ns = timeout_ns;
+}
+
+void mu_ledger_set_timeout(mu_op *op, int64_t timeout_ns) {
+    restart_time(op, timeout_ns);
     for (mu_op *child = op->first_child; child; child = child->next_sibling)
-        mu_ledger_set_timeout(child, timeout_ns);
+        restart_time(child, timeout_ns);
 }
 
 void mu_ledger_amend(const mu_op *op) {

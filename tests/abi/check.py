@@ -23,7 +23,7 @@ PLANTED_BREAKS = [
     ("    MUSTER_U8,", "    MUSTER_U4, MUSTER_U8,"),
     ("#define MUSTER_NO_COLOR (-1)", "#define MUSTER_NO_COLOR (-2)"),
     ("} muster_transfer;", "int64_t more; } muster_transfer;"),
-    ("} muster_call;", "int in_the_padding; } muster_call;"),
+    ("int *source;", "int in_the_padding; int *source;"),
 ]
 PLANTED_ADDITION = ("} muster_call;", "int64_t more; } muster_call; void muster_more(void);")
 

@@ -20,7 +20,7 @@ static muster_status play(int part, mu_rendezvous *rendezvous, mu_patience patie
     if (part == FORMS)
         return mu_rendezvous_exchange(rendezvous, &exchange, patience);
     if (part == ADMITS)
-        return mu_rendezvous_take_application(rendezvous, patience, &card, sizeof card,
+        return mu_rendezvous_take_application(rendezvous, patience, true, &card, sizeof card,
                                               &(int64_t){0});
     MU_TRY(mu_rendezvous_apply(rendezvous, &card, sizeof card, patience, &answer, &(size_t){0}));
     free(answer);

@@ -40,7 +40,10 @@ size_t mu_buddy_length(const mu_buddy *buddy, size_t first) {
 }
 
 void mu_buddy_give_back(mu_buddy *buddy, size_t first) {
-    size_t node = (first + ((size_t)1 << buddy->order)) / mu_buddy_length(buddy, first);
+    size_t pages = mu_buddy_length(buddy, first);
+    if (pages == 0)
+        return;
+    size_t node = (first + ((size_t)1 << buddy->order)) / pages;
     buddy->nodes[node] = 0;
     update_ancestors(buddy, node);
 }

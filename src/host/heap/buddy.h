@@ -17,6 +17,7 @@ typedef struct mu_buddy {
 bool mu_buddy_take(mu_buddy *buddy, size_t pages, size_t *first);
 /* The length of the taken run that starts at that page; 0 if none does. */
 size_t mu_buddy_length(const mu_buddy *buddy, size_t first);
+/* Does nothing if none does. */
 void mu_buddy_give_back(mu_buddy *buddy, size_t first);
 
 #endif

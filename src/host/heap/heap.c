@@ -168,8 +168,7 @@ void mu_heap_free(void *data) {
     size_t first = mu_heap_offset(data, 1) / state.page;
     madvise(data, mu_heap_reach(data), MADV_REMOVE);
     take_lock();
-    if (mu_buddy_length(&state.buddy, first) > 0)
-        mu_buddy_give_back(&state.buddy, first);
+    mu_buddy_give_back(&state.buddy, first);
     drop_lock();
 }
 
