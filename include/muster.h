@@ -296,7 +296,8 @@ muster_status muster_group_admit(muster_group *group, int most, muster_group **g
  * blocks: from the first call on rank 0, a thread there asks the store every 20 ms and tells the
  * others. Ranks hear at different moments, so they must agree before they call admit. */
 int muster_group_joiners(muster_group *group);
-/* Waits until a running group grows. The options' rank and world_size must be 0. */
+/* Waits until a running group grows. The options' rank and world_size must be 0. A spare of
+ * `muster run` waits with no deadline until it is first admitted. */
 muster_status muster_group_join(const muster_options *options, muster_group **group);
 
 /* ---- Transfers ----

@@ -189,8 +189,11 @@ static muster_status try_to_join(const mu_origin *origin, mu_patience patience,
         status = mu_group_create_child(&origin->traits, origin->rendezvous, &roster, group);
     mu_roster_free(&roster);
     MU_TRY(status);
-    if (mu_health_await_admission((*group)->health, old_size, patience.deadline))
+    int64_t deadline = mu_patience_within(patience, origin->traits.timeout_ns).deadline;
+    if (mu_health_await_admission((*group)->health, old_size, deadline)) {
+        mu_rendezvous_note_admission(origin->rendezvous);
         return mu_group_start(group);
+    }
     status =
         mu_error(MUSTER_ERR_TIMEOUT, "timed out: the group broke while it took this process in");
     mu_group_discard(*group);
@@ -202,6 +205,8 @@ muster_status muster_group_join(const muster_options *options, muster_group **gr
     mu_origin origin;
     MU_TRY(mu_options_read(options, true, group, &origin));
     mu_patience patience = {.deadline = mu_now() + origin.traits.timeout_ns, .cancel_fd = -1};
+    if (mu_rendezvous_is_idle_spare())
+        patience.deadline = MU_NEVER;
     muster_status status = MUSTER_OK;
     while (status == MUSTER_OK && !*group)
         status = try_to_join(&origin, patience, group);

@@ -16,6 +16,8 @@
 static const mu_bytes taken_mark = {"T", 1};
 static const mu_bytes void_mark = {"V", 1};
 
+static _Atomic bool was_admitted; /* this process, to any group */
+
 typedef struct application {
     mu_rendezvous *rendezvous;
     mu_bytes card;
@@ -81,11 +83,15 @@ static void tidy_up(application *state, bool was_answered) {
     mu_error_set("%s", saved.text);
 }
 
-/* When a job ends, `muster run` stops the replacements that have not told it this. */
-static void tell_launcher(const mu_rendezvous *rendezvous) {
+bool mu_rendezvous_is_idle_spare(void) {
+    return mu_launcher_is_spare() && !was_admitted;
+}
+
+void mu_rendezvous_note_admission(const mu_rendezvous *rendezvous) {
     mu_launcher launcher;
     mu_launcher_store store;
     int restart_count = mu_launcher_restart_count();
+    was_admitted = true;
     if (restart_count == 0 || mu_launcher_read(&launcher) != MUSTER_OK ||
         mu_launcher_find_store(&launcher, &store) != MUSTER_OK || !store.is_hosted_by_launcher)
         return;
@@ -106,7 +112,6 @@ muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, s
     muster_status status = persist(&state, patience, submit_and_wait);
     tidy_up(&state, status == MUSTER_OK);
     if (status == MUSTER_OK) {
-        tell_launcher(rendezvous);
         *answer = state.reply.data;
         *answer_size = state.reply.length;
         return MUSTER_OK;

@@ -61,6 +61,10 @@ void mu_rendezvous_leave(mu_rendezvous *rendezvous);
  * host is gone, and answers each by its ticket. All end with mu_rendezvous_leave. */
 muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, size_t card_size,
                                   mu_patience patience, void **answer, size_t *answer_size);
+/* When a job ends, `muster run` stops the replacements that have not called this. */
+void mu_rendezvous_note_admission(const mu_rendezvous *rendezvous);
+/* Whether this is a spare of `muster run` that has not called it, and so needs no deadline. */
+bool mu_rendezvous_is_idle_spare(void);
 /* Without `waits`, MUSTER_PENDING if there is none. */
 muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_patience patience,
                                              bool waits, void *card, size_t card_size,

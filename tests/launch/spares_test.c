@@ -24,6 +24,13 @@ TEST(an_unused_spare_ends_with_the_job_even_if_it_ignores_the_signal) {
     CHECK(!strstr(output, "muster run:"));
 }
 
+TEST(a_spare_waits_past_its_deadline) {
+    const char *output = command_run("$muster run -n 1 --spares 1 sh -c '[ $RANK = 0 ] || "
+                                     "MUSTER_TIMEOUT_MS=20 exec $rank; sleep 0.5'",
+                                     0);
+    CHECK(!*output);
+}
+
 TEST(a_spare_takes_the_place_of_a_lost_rank_and_may_outlast_the_others) {
     CHECK_TEXT(command_run("$muster run -n 3 --spares 2 $rank linger", 0), "rank 2 of 3: sum 6",
                "the replacement has finished");
