@@ -23,6 +23,7 @@ static void follow_model(int rank) {
         machines_run(#placement, follow_model); \
     }
 
+PLACEMENT_TEST(ab)
 PLACEMENT_TEST(abb)
 PLACEMENT_TEST(abacba)
 PLACEMENT_TEST(abcdebf)
@@ -62,24 +63,30 @@ static void reduce_onto_first_block(muster_group *group, uint8_t *data, size_t b
         CHECK_EQ(data[i], (uint8_t)((rank * bytes + i) % 251 * size + size * (size - 1) / 2));
 }
 
-MACHINES_TEST(a_lone_block_may_be_the_first_of_the_whole, "abab") {
-    enum { ROOT = 2 };
+static void use_first_block_as_lone_one(int rank) {
+    int root = job_size() / 2;
     muster_group *group = job_open(NULL);
     for (size_t bytes = 11; bytes < 2 * MU_MIB; bytes *= 330) {
         char *data = test_alloc(4 * bytes);
         test_fill(data, bytes, 10 + rank);
         CHECK_OK(muster_all_gather(group, data, data, bytes, MUSTER_U8, NULL));
         check_blocks(data, bytes, 10);
-        CHECK_OK(muster_scatter(group, data, data, bytes, MUSTER_U8, ROOT, NULL));
+        CHECK_OK(muster_scatter(group, data, data, bytes, MUSTER_U8, root, NULL));
         CHECK(test_holds(data, bytes, 10 + rank));
         test_fill(data, bytes, 20 + rank);
-        CHECK_OK(muster_gather(group, data, data, bytes, MUSTER_U8, ROOT, NULL));
-        if (rank == ROOT)
+        CHECK_OK(muster_gather(group, data, data, bytes, MUSTER_U8, root, NULL));
+        if (rank == root)
             check_blocks(data, bytes, 20);
         reduce_onto_first_block(group, (uint8_t *)data, bytes);
         free(data);
     }
     CHECK_OK(muster_group_close(group));
+}
+
+TEST(a_lone_block_may_be_the_first_of_the_whole) {
+    machines_need_ucx();
+    machines_run("abab", use_first_block_as_lone_one);
+    machines_run("ab", use_first_block_as_lone_one);
 }
 
 static size_t allocated_bytes(void) {
@@ -132,4 +139,57 @@ TEST(ranks_that_would_take_different_ways_see_the_mismatch) {
     machines_need_ucx();
     for (int run = 0; run < test_knob("TEST_RUNS", 10); run++)
         machines_run("abcab", take_different_ways);
+}
+
+/* Two ranks skip the opening, and in most of these a rank only sends or only receives. */
+enum {
+    BARRIER,
+    BROADCAST_0,
+    BROADCAST_1,
+    GATHER_0,
+    GATHER_1,
+    SCATTER_0,
+    REDUCE_0,
+    ALL_GATHER,
+    PAIR_CALLS
+};
+static int calls_of_pair[2];
+static size_t pair_bytes;
+
+static muster_status make_call(muster_group *group, int call, char *in, char *out) {
+    switch (call) {
+    case BROADCAST_0:
+    case BROADCAST_1:
+        return muster_broadcast(group, out, pair_bytes, MUSTER_U8, call - BROADCAST_0, NULL);
+    case GATHER_0:
+    case GATHER_1:
+        return muster_gather(group, in, out, pair_bytes, MUSTER_U8, call - GATHER_0, NULL);
+    case SCATTER_0:
+        return muster_scatter(group, in, out, pair_bytes, MUSTER_U8, 0, NULL);
+    case REDUCE_0:
+        return muster_reduce(group, in, out, pair_bytes, MUSTER_U8, MUSTER_SUM, 0, NULL);
+    case ALL_GATHER:
+        return muster_all_gather(group, in, out, pair_bytes, MUSTER_U8, NULL);
+    default:
+        return muster_barrier(group, NULL);
+    }
+}
+
+static void differ_in_pair(int rank) {
+    char *in = test_alloc(2 * pair_bytes), *out = test_alloc(2 * pair_bytes);
+    muster_group *group = job_open(NULL);
+    CHECK_STATUS(make_call(group, calls_of_pair[rank], in, out), MUSTER_ERR_MISMATCH);
+    CHECK_STATUS(muster_group_close(group), MUSTER_ERR_MISMATCH);
+    free(in);
+    free(out);
+}
+
+TEST(neither_of_two_ranks_finishes_a_call_that_the_other_did_not_make) {
+    machines_need_ucx();
+    for (int run = 0; run < 2 * PAIR_CALLS; run++) {
+        calls_of_pair[run % 2] = run / 2;
+        calls_of_pair[1 - run % 2] = (run / 2 + 1) % PAIR_CALLS;
+        pair_bytes = run % 3 ? 8 : 100 * MU_KIB;
+        machines_run("ab", differ_in_pair);
+    }
 }

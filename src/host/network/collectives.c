@@ -152,7 +152,11 @@ static bool step_is_over(mu_run *run) {
 
 static void take_step(const mu_collectives *self, mu_run *run) {
     run->posted = run->finished = 0;
-    if (run->phase == MU_RUN_OPENING) {
+    if (run->phase == MU_RUN_OPENING && self->has_stages && mu_run_is_for_pair(run)) {
+        end_opening(self, run);
+        mu_stages_step(run);
+        mu_opening_complete_for_pair(run);
+    } else if (run->phase == MU_RUN_OPENING) {
         if (!mu_opening_step(run))
             end_opening(self, run);
     } else if (run->phase == MU_RUN_STAGES) {

@@ -118,6 +118,13 @@ static bool step_in_tree(mu_run *run, int step) {
     return true;
 }
 
+void mu_opening_complete_for_pair(mu_run *run) {
+    if (!run->has_sent)
+        mu_run_send(run, 1 - run->placement->rank, NULL, 0);
+    if (!run->has_received)
+        mu_run_recv(run, 1 - run->placement->rank, NULL, 0);
+}
+
 bool mu_opening_step(mu_run *run) {
     const mu_placement *placement = run->placement;
     int leader = leader_of(run, placement->machine);

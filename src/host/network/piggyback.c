@@ -10,7 +10,7 @@
 #define CARRIED_FOR_EACH_RANK ((size_t)512)
 #define MOST_AT_A_LEADER (8 * MU_MIB)
 /* Two ranks send as much in one exchange as they would in the stages. */
-#define CARRIED_BY_A_PAIR (256 * MU_KIB)
+#define CARRIED_BY_A_PAIR MU_MIB
 
 static bool is_pairwise(const mu_op *op) {
     return op->signature.kind == MU_ALL_TO_ALL && (op->signature.flags & MU_UNEVEN);
@@ -18,8 +18,11 @@ static bool is_pairwise(const mu_op *op) {
 
 static size_t most_carried(const mu_run *run) {
     const mu_placement *placement = run->placement;
-    if (placement->size == 2 && run->op->signature.kind == MU_ALL_REDUCE)
+    mu_kind kind = run->op->signature.kind;
+    if (placement->size == 2 && kind == MU_ALL_REDUCE)
         return CARRIED_BY_A_PAIR;
+    if (placement->size == 2 && kind != MU_REDUCE)
+        return 0; /* their one stage is as short as the opening, and sends less */
     return MU_MIN(MU_MAX(CARRIED_BYTES, CARRIED_FOR_EACH_RANK * placement->size),
                   MOST_AT_A_LEADER / (placement->crowd + 4));
 }

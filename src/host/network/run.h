@@ -74,6 +74,8 @@ typedef struct mu_run {
     mu_message *messages;
     size_t posted;
     size_t finished;
+    bool has_sent;
+    bool has_received;
     mu_piggyback piggyback;
     mu_stages stages;
     size_t *counts;
@@ -90,10 +92,12 @@ static inline mu_message *mu_run_add(mu_run *run, int peer, const void *data, si
 }
 
 static inline void mu_run_send(mu_run *run, int peer, const void *data, size_t bytes) {
+    run->has_sent = true;
     mu_match_send(run->match, mu_run_add(run, peer, data, bytes));
 }
 
 static inline void mu_run_recv(mu_run *run, int peer, void *data, size_t bytes) {
+    run->has_received = true;
     mu_match_recv(run->match, mu_run_add(run, peer, data, bytes));
 }
 
@@ -105,6 +109,13 @@ static inline int mu_run_member(const mu_run *run, int place) {
     return mu_placement_rank(run->placement, run->placement->machine, place);
 }
 
+/* Whether the stages need no opening before them. Those of a scan or an all_to_all_v do. */
+static inline bool mu_run_is_for_pair(const mu_run *run) {
+    const mu_signature *signature = &run->op->signature;
+    return run->placement->size == 2 && !mu_kind_scans(signature->kind) &&
+           !(signature->kind == MU_ALL_TO_ALL && (signature->flags & MU_UNEVEN));
+}
+
 /* The largest power of two that is at most the number of machines. Machine m + that folds into m
  * first; the rest is a balanced tree. Small and large reductions both keep to this order. */
 static inline int mu_run_tree_width(const mu_run *run) {
@@ -113,6 +124,10 @@ static inline int mu_run_tree_width(const mu_run *run) {
 
 /* opening.c. Ends the last step and begins the next; false if there is none. */
 bool mu_opening_step(mu_run *run);
+
+/* In place of that, for two ranks. Every message carries the signature, so the first stage can
+ * compare the calls; this adds an empty message for each direction that it did not use. */
+void mu_opening_complete_for_pair(mu_run *run);
 
 /* piggyback.c */
 /* Sets the piggyback's count, type and op. True if the opening does the whole collective. */

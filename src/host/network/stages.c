@@ -103,6 +103,14 @@ static void post_exchange(mu_run *run) {
                chunk_of(run, mu_op_out_block(op, run->placement->rank)));
 }
 
+static void post_whole_from_root(mu_run *run) {
+    mu_block whole = {0, mu_op_element_size(run->op) * run->op->signature.count};
+    if (is_root(run, run->placement->rank))
+        send_piece(run, rank_on(run, 1), run->op->out, whole);
+    else
+        recv_piece(run, rank_on(run, 1), run->op->out, whole);
+}
+
 /* ---- Plans ---- */
 
 enum { MOST_STAGES = 4 };
@@ -124,6 +132,19 @@ static const stage_kind plans[MU_KIND_COUNT][MOST_STAGES + 1] = {
     [MU_SCATTER] = {{post_from_root, keep_scattered}},
     [MU_ALL_TO_ALL] = {{.post = post_exchange}},
 };
+
+/* Two ranks need no relays. */
+static const stage_kind pair_plans[MU_KIND_COUNT][MOST_STAGES + 1] = {
+    [MU_ALL_REDUCE] = {{mu_collect_at_owners, mu_collect_fold}, {.post = post_from_owners}},
+    [MU_REDUCE] = {{mu_collect_at_owners, mu_collect_fold}, {.post = post_to_root}},
+    [MU_REDUCE_SCATTER] = {{mu_collect_at_owners, mu_collect_fold}},
+    [MU_BROADCAST] = {{.post = post_whole_from_root}},
+};
+
+static const stage_kind *plan_for(const mu_run *run) {
+    mu_kind kind = run->op->signature.kind;
+    return mu_run_is_for_pair(run) && pair_plans[kind][0].post ? pair_plans[kind] : plans[kind];
+}
 
 size_t mu_stages_most_messages(const mu_placement *placement) {
     return 2 * ((size_t)placement->size + 2 * (size_t)placement->crowd);
@@ -151,7 +172,7 @@ void mu_stages_plan(mu_run *run) {
     if (mu_kinds[kind].reduces || kind == MU_ALL_TO_ALL)
         chunk = MU_MIN(longest, bytes / MU_CACHE_LINE * MU_CACHE_LINE / size);
     run->stages =
-        (mu_stages){.list = plans[kind], .chunk = chunk, .rounds = divide_up(longest, chunk)};
+        (mu_stages){.list = plan_for(run), .chunk = chunk, .rounds = divide_up(longest, chunk)};
 }
 
 void mu_stages_lay_out(mu_run *run, mu_arena *arena) {
