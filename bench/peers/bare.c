@@ -1,5 +1,5 @@
 /* The limit for one machine: loops over buffers that already lie in shared memory, with no checks,
- * no deadlines and no handling of a peer's death. As in muster, a rank writes only its own memory.
+ * no deadlines and no handling of a peer's death. As in muster, no rank writes another's buffers.
  */
 #include "peer.h"
 
@@ -10,8 +10,15 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 enum { MOST_RANKS = 256, MOST_STAGED = 4096, CHUNK = 512, SPINS_PER_YIELD = 4096 };
+enum { LINE = 64, MOST_STREAMED = 256 * 1024, MOST_SWAPPED = 16384 };
+/* No one way to hand data over is the fastest on every machine and at every size. Streaming goes
+ * through main memory. In swapping, two ranks each write the cache lines that they last read. */
+enum { STYLE_PLAIN, STYLE_STREAMING, STYLE_SWAPPING };
 #define SHARE_BYTES ((size_t)1 << 36) /* of address space, for each rank */
 
 /* Small data is copied here, so that its owner need not wait for the readers. */
@@ -19,13 +26,14 @@ typedef struct slot {
     _Alignas(128) _Atomic uint64_t step;
     size_t offset; /* of the data, from the start of the mapping */
     char tiny[48]; /* on the same cache line as the step */
-    char staged[MOST_STAGED];
+    char staged[MOST_STREAMED];
 } slot;
 
 /* At the start of each rank's share. */
 typedef struct header {
     slot collective[2]; /* used in turn, since a rank may be one step ahead */
     slot sent;
+    float swapped[MOST_SWAPPED];
     _Alignas(128) _Atomic uint64_t received;
 } header;
 
@@ -33,6 +41,7 @@ static bench_job meeting;
 static char *base;
 static size_t allocated = sizeof(header);
 static uint64_t step;
+static bool streams;
 
 static header *header_of(int rank) {
     return (header *)(base + rank * SHARE_BYTES);
@@ -49,10 +58,41 @@ static void await(const _Atomic uint64_t *counter, uint64_t least) {
     }
 }
 
+/* memcpy's string instruction is slow on lines that another core holds. */
+static void copy(void *to, const void *from, size_t bytes) {
+    typedef char line __attribute__((vector_size(LINE), aligned(1), may_alias));
+    size_t done = 0;
+    for (; done < bytes / LINE * LINE; done += LINE) {
+        *(line *)((char *)to + done) = *(const line *)((const char *)from + done);
+        atomic_signal_fence(memory_order_seq_cst); /* or the compiler makes it a memcpy again */
+    }
+    memcpy((char *)to + done, (const char *)from + done, bytes - done);
+}
+
+/* Gives how much it copied. */
+static size_t stream_lines(char *to, const char *from, size_t bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    for (; done < bytes / LINE * LINE; done += sizeof(__m128i))
+        _mm_stream_si128((void *)(to + done), _mm_loadu_si128((const void *)(from + done)));
+    _mm_sfence();
+#else
+    (void)to, (void)from, (void)bytes;
+#endif
+    return done;
+}
+
+static const char *stage(slot *own, const char *data, size_t bytes) {
+    if (bytes <= sizeof own->tiny)
+        return memcpy(own->tiny, data, bytes);
+    size_t done = streams ? stream_lines(own->staged, data, bytes) : 0;
+    copy(own->staged + done, data + done, bytes - done);
+    return own->staged;
+}
+
 static void publish(slot *own, uint64_t number, const char *data, size_t staged_bytes) {
     if (staged_bytes)
-        data =
-            memcpy(staged_bytes <= sizeof own->tiny ? own->tiny : own->staged, data, staged_bytes);
+        data = stage(own, data, staged_bytes);
     own->offset = data - base;
     atomic_store_explicit(&own->step, number, memory_order_release);
 }
@@ -82,7 +122,7 @@ static void receive_bytes(void *data, size_t bytes, int peer) {
     static uint64_t number;
     const slot *theirs = &header_of(peer)->sent;
     await(&theirs->step, ++number);
-    memcpy(data, base + theirs->offset, bytes);
+    copy(data, base + theirs->offset, bytes);
     atomic_store_explicit(&header_of(meeting.rank)->received, number, memory_order_release);
 }
 
@@ -114,15 +154,38 @@ static void sum_by_slices(float *out, size_t count) {
     for (int i = 1; i < meeting.size; i++) {
         int rank = (meeting.rank + i) % meeting.size;
         first = slice_start(count, rank);
-        memcpy(out + first, (const float *)data_of(rank) + first,
-               (slice_start(count, rank + 1) - first) * sizeof *out);
+        copy(out + first, (const float *)data_of(rank) + first,
+             (slice_start(count, rank + 1) - first) * sizeof *out);
+    }
+}
+
+static void sum_by_streaming(float *out, const float *in, size_t count) {
+    size_t most = MOST_STREAMED / sizeof *in;
+    for (size_t done = 0; done < count; done += most) {
+        size_t length = count - done < most ? count - done : most;
+        exchange((const char *)(in + done), length * sizeof *in);
+        sum(out + done, 0, length);
+    }
+}
+
+static void sum_by_swapping(float *out, const float *in, size_t count) {
+    static int swaps;
+    for (size_t done = 0; done < count; done += MOST_SWAPPED) {
+        size_t length = count - done < MOST_SWAPPED ? count - done : MOST_SWAPPED;
+        copy(header_of(meeting.rank ^ swaps)->swapped, in + done, length * sizeof *in);
+        exchange(base, 0);
+        swaps ^= 1;
+        const float *theirs = header_of(meeting.rank ^ swaps)->swapped;
+#pragma omp simd
+        for (size_t i = 0; i < length; i++)
+            out[done + i] = in[done + i] + theirs[i];
     }
 }
 
 static void copy_blocks(char *out, size_t from, size_t bytes) {
     for (int i = 0; i < meeting.size; i++) {
         int rank = (meeting.rank + i) % meeting.size;
-        memcpy(out + rank * bytes, data_of(rank) + from, bytes);
+        copy(out + rank * bytes, data_of(rank) + from, bytes);
     }
 }
 
@@ -139,7 +202,7 @@ static void run_collective(const bench_call *c, size_t bytes) {
     else if (c->kind != BENCH_BROADCAST)
         copy_blocks(c->out, has_blocks ? bytes * meeting.rank : 0, bytes);
     else if (!gives)
-        memcpy(c->out, data_of(c->peer), bytes);
+        copy(c->out, data_of(c->peer), bytes);
     if (!is_staged)
         exchange(base, 0);
 }
@@ -156,10 +219,15 @@ static bench_status make_call(bench_job *job, const bench_call *c) {
         return bench_error(job, BENCH_UNSUPPORTED, "it takes --heap, f32, sum and even blocks");
     if (c->kind == BENCH_REDUCE || c->kind == BENCH_GATHER || c->kind == BENCH_SCATTER)
         return bench_error(job, BENCH_UNSUPPORTED, "there is no bare loop for this operation");
+    streams = c->style == STYLE_STREAMING;
     if (c->kind == BENCH_SEND)
         send_bytes(c->in, bytes, c->peer);
     else if (c->kind == BENCH_RECV)
         receive_bytes(c->out, bytes, c->peer);
+    else if (c->kind == BENCH_ALL_REDUCE && streams)
+        sum_by_streaming(c->out, c->in, c->count);
+    else if (c->kind == BENCH_ALL_REDUCE && c->style == STYLE_SWAPPING && job->size == 2)
+        sum_by_swapping(c->out, c->in, c->count);
     else
         run_collective(c, bytes);
     return BENCH_OK;
@@ -207,7 +275,9 @@ static void close_memory(bench_job *job, bool failed) {
 int main(int argc, char **argv) {
     static const bench_library library = {
         .name = "bare",
-        .styles = {"plain"},
+        .styles = {[STYLE_PLAIN] = "plain",
+                   [STYLE_STREAMING] = "streaming",
+                   [STYLE_SWAPPING] = "swapping"},
         .open = open_memory,
         .call = make_call,
         .close = close_memory,

@@ -145,8 +145,10 @@ def _print_verdicts(comparison: Comparison, libraries: list[str]) -> None:
             print(f"  {what}: {number(mean, 'x')}")
         _print_worst_size(comparison, peer, own)
     if "bare" in libraries and comparison.operation == "all_reduce":
-        mean = geometric_mean(comparison.speedups(["muster heap"], "bare"))
-        print_target("muster heap / bare, geometric mean", mean, "at most", BARE_TARGET, "x")
+        loops = [name for name in libraries if name.startswith("bare")]
+        shares = comparison.speedups(loops, "muster heap")
+        mean = ratio(1, geometric_mean(shares))
+        print_target("muster heap / best bare, geometric mean", mean, "at most", BARE_TARGET, "x")
 
 
 def _print_bf16(samples: Samples, sizes: list[int]) -> None:

@@ -43,6 +43,7 @@ OPEN_MPI_VARIANTS = {
         "OMPI_MCA_pml_ucx_devices": "any",
     },
 }
+VARIANTS = {"muster": ["heap"], "intelmpi": ["heap"], "bare": ["streaming", "swapping"]}
 FIND_PACKAGE = (
     "import importlib.util, sys; "
     "print(*importlib.util.find_spec(sys.argv[1]).submodule_search_locations, sep='\\n')"
@@ -146,7 +147,7 @@ class Machine:
 
     def variants(self, library: str) -> list[str]:
         """The library's name, and that name with a word for each other way to run it."""
-        words = ["heap"] if library in ("muster", "intelmpi") else []
+        words = VARIANTS.get(library, [])
         if library.startswith("openmpi"):
             parts = _output_of(str(self._mpirun(library).with_name("ompi_info")), "--parsable")
             words = [word for word in OPEN_MPI_VARIANTS if word != "ucx" or "mca:pml:ucx:" in parts]
@@ -201,6 +202,8 @@ class Machine:
             command += [str(self.programs / f"bench_{library}")]
         if variant == "heap" or library == "bare":
             arguments = [*arguments, "--heap"]
+        if library == "bare" and variant:
+            arguments = [*arguments, "--style", variant]
         settings = COMMON_SETTINGS | launcher.environment | extra
         if placement.share_gpu:
             settings.setdefault("MUSTER_GPU_TRANSPORT", "nccl")

@@ -60,7 +60,7 @@ typedef struct bench_job {
 
 struct bench_library {
     const char *name;
-    const char *styles[3]; /* ways to make a call, the default first; NULL ends them */
+    const char *styles[4]; /* ways to make a call, the default first; NULL ends them */
     bench_status (*open)(bench_job *job);
     /* Returns when the call is done (CPU) or on the job's stream (GPU). */
     bench_status (*call)(bench_job *job, const bench_call *call);

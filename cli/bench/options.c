@@ -262,7 +262,7 @@ void bench_print_help(const bench_library *library, const char *program) {
            "  -o, --op LIST     reductions (default sum)\n"
            "  --device DEVICE   cpu (default), cuda or cuda:N\n"
            "  --share-gpu       with -n: let ranks share a GPU\n"
-           "  --style LIST      how calls are made: %s (default)%s%s\n"
+           "  --style LIST      how calls are made: %s (default)%s%s%s%s\n"
            "  --peer RANK       rank 0's partner in ping_pong and stream (default 1)\n"
            "  --rewrite         dirty the input before each call; the time includes that\n"
            "  --in-place        the same, and all_reduce overwrites its input\n"
@@ -275,5 +275,6 @@ void bench_print_help(const bench_library *library, const char *program) {
            "  --timeout-ms MS   deadline of each call (default %d)\n"
            "  --json            print JSON instead of a table\n",
            library->styles[0], library->styles[1] ? " or " : "",
-           library->styles[1] ? library->styles[1] : "", DEFAULT_TIME_MS, DEFAULT_TIMEOUT_MS);
+           library->styles[1] ? library->styles[1] : "", library->styles[2] ? " or " : "",
+           library->styles[2] ? library->styles[2] : "", DEFAULT_TIME_MS, DEFAULT_TIMEOUT_MS);
 }

@@ -92,10 +92,10 @@ class Suites(unittest.TestCase):
                 self.assertNotIn("not measured", text)
 
     def test_each_timing_against_the_bare_loop(self):
-        narrow = ["--sizes", "12,20K", "--peers", "bare", "--ranks", "3"]
+        narrow = ["--sizes", "12,300K", "--peers", "bare", "--ranks", "3"]
         text, runs = compare("host", *narrow, "--timings", "call,use,loop")
         self.assertEqual({run["status"] for run in runs}, {0})
-        self.assertEqual(len(re.findall(r"muster heap / bare, geometric mean: \d", text)), 3)
+        self.assertEqual(len(re.findall(r"muster heap / best bare, geometric mean: \d", text)), 3)
         self.assertFalse([row for run in runs for row in run["records"] if "skipped" in row])
         headers = {run["label"]: run["records"][0] for run in runs}
         flags = ("heap", "rewrite", "in_place", "alone", "read")
@@ -105,6 +105,12 @@ class Suites(unittest.TestCase):
             "bare (loop)": ["heap"],
         }.items():
             self.assertEqual([flag for flag in flags if headers[label][flag]], expected)
+
+    def test_the_bare_loops_of_two_ranks(self):
+        narrow = ["--sizes", "12,300K", "--peers", "bare", "--operations", "all_reduce"]
+        text, runs = compare("host", *narrow, "--timings", "call")
+        self.assertEqual({run["status"] for run in runs}, {0})
+        self.assertRegex(text, r"bare swapping +\d")
 
     @unittest.skipUnless(importlib.util.find_spec("torch"), "this Python has no PyTorch")
     def test_host_against_gloo(self):
