@@ -166,7 +166,7 @@ void mu_members_hear_after_close(mu_node *node, uint64_t sender, int own_rank, m
         return;
     MU_LIST_EACH(item, &node->groups) {
         mu_control *control = mu_control_at(item);
-        if (mu_liveness_was_stopped(control) && listens_to(control, sender))
+        if (!control->closed && mu_liveness_was_stopped(control) && listens_to(control, sender))
             lose_process(control, node->process, &(mu_gone){.loss = MU_FELL_SILENT});
     }
 }
