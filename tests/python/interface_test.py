@@ -172,7 +172,7 @@ class Works(Case):
             "_set_enable_nan_check": lambda: backend._set_enable_nan_check(True),
             "mem_allocator": lambda: backend.mem_allocator,
             "allocate_tensor": lambda: backend.allocate_tensor(
-                1, dtype=torch.float32, device=self.device
+                1, dtype=torch.float32, device=torch.device("cuda:0")
             ),
         }.items():
             with self.assertRaisesRegex(NotImplementedError, f"muster .*has no {name}"):

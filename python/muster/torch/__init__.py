@@ -6,11 +6,22 @@ Or call replace(), after which "nccl" and "gloo" are muster's too.
 import torch.distributed as dist
 
 from . import _patches
-from ._groups import create_backend, flush, shrink
+from ._groups import create_backend, empty, flush, make_backend, straggler
 from ._options import NAME
+from ._regroup import grow, joiners, shrink
 from ._replace import replace
 
-__all__ = ["flush", "register", "replace", "shrink"]
+__all__ = [
+    "empty",
+    "flush",
+    "grow",
+    "joiners",
+    "make_backend",
+    "register",
+    "replace",
+    "shrink",
+    "straggler",
+]
 
 
 def register() -> None:

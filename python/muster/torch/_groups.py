@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import secrets
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,12 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, ProcessGroup, Store, TCPStore
+from torch._C._distributed_c10d import ProcessGroup, Store
 
 from .. import _alarms, _ending
-from .._group import Group
-from .._handle import make_group
-from .._library import Error, Status, c_integer
+from .._library import Status
 from . import _build, _extras, _futures, _options, _recorder, _venue
 from ._notices import say_once
 from ._options import NAME
@@ -93,6 +90,21 @@ def make(
     return backend
 
 
+def make_backend(
+    store: Store,
+    rank: int,
+    size: int,
+    *,
+    timeout: timedelta = dist.constants.default_pg_timeout,
+    options: Any = None,
+) -> Any:
+    """A backend that is no part of torch.distributed's groups, as ProcessGroupGloo's constructor
+    gives. `options` is a ProcessGroupNCCL.Options."""
+    if not 0 <= rank < size:
+        raise ValueError(f"there is no rank {rank} in a group of {size}")
+    return make(store, rank, size, settings_for(NAME, options, timeout), options, NAME)
+
+
 def create_backend(group: Any, options: Any) -> Any:
     if options is not None and getattr(options, "backend", None) not in (NAME, "nccl"):
         raise TypeError(f"muster's pg_options are a ProcessGroupNCCL.Options, not {options!r}")
@@ -126,41 +138,16 @@ def flush(group: ProcessGroup | None = None) -> None:
         backend.flush()
 
 
-def _meet_survivors(backend: Any, host: str, min_size: int) -> tuple[list[int], str, int, str]:
-    """Their old ranks; the host and port of a store that the first serves; and a prefix for it."""
-    handle = make_group(functools.partial(backend.shrink_host_group, c_integer(min_size)))
-    with Group._adopt(handle) as survivors:
-        news = f"{host} {_venue.serve(host)} {secrets.token_hex(8)}" if survivors.rank == 0 else ""
-        text = torch.frombuffer(bytearray(news.encode().ljust(512)), dtype=torch.uint8)
-        survivors.broadcast(text, 0)
-        ranks = [survivors._handle.call("group_parent_rank", n) for n in range(survivors.size)]
-    host, port, prefix = bytes(text.tolist()).decode().split()
-    return ranks, host, int(port), prefix
+def straggler(group: ProcessGroup | None = None) -> int | None:
+    """The global rank that has lately kept the group's others waiting, step after step, if any."""
+    group = _backend_of(group)[0]
+    found = max(backend.straggler() for backend in filter(is_musters, backends_of(group)))
+    return None if found < 0 else dist.get_global_rank(group, found)
 
 
-def shrink(min_size: int = 1) -> list[int]:
-    """Replaces the default group with one of the ranks that survive, and returns their old ranks.
-
-    Every survivor calls it. All other groups are destroyed. Any rank may be lost, and the store.
-    """
-    world, backend = _backend_of(None)
-    _extension().note_all_raised()  # the program has given them all up
-    old_rank, config, options = world.rank(), dist.get_backend(), backend.options
-    nccl_options = next((b.options for b in backends_of(world) if b.name() == "nccl"), None)
-    try:
-        ranks, host, port, prefix = _meet_survivors(
-            backend, _venue.own_host(dist.distributed_c10d._get_default_store()), min_size
-        )
-    except Error as error:
-        raise dist.DistBackendError(str(error)) from None
-    dist.distributed_c10d._abort_process_group()
-    dist.init_process_group(
-        config,
-        store=PrefixStore(prefix, TCPStore(host, port, timeout=options._timeout)),
-        rank=ranks.index(old_rank),
-        world_size=len(ranks),
-        timeout=options._timeout,
-        pg_options=nccl_options or options,
-        device_id=world.bound_device_id,
-    )
-    return ranks
+def empty(*shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A CPU tensor that the ranks of this machine read in place, where others are copied."""
+    sizes = torch.empty(*shape, device="meta").shape  # type: ignore[arg-type]
+    like = torch.empty(0, dtype=dtype, device="cpu")
+    tensor: torch.Tensor = _extension().allocate_shared(sizes, like)
+    return tensor

@@ -6,7 +6,7 @@ Each patch is given the original first, and leaves to it the groups that are not
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as stock
 from torch.distributed import distributed_c10d as c10d
 
-from . import _recorder
+from . import _recorder, _regroup
 from ._build import RELEASE
 from ._groups import backends_of, is_musters
 from ._options import NAME
@@ -49,6 +49,12 @@ def _new_process_group_helper(original: Function, *arguments: Any, **keywords: A
     if ours:
         _introduce(group, given["global_ranks_in_group"])
     return group, store
+
+
+def _rendezvous(original: Function, *arguments: Any, timeout: timedelta) -> Iterator[Any]:
+    """Only init_process_group's, so that a replacement joins the job that is running."""
+    store, rank, size = next(original(*arguments, timeout=timeout))
+    yield _regroup.find_place(store, rank, size, timeout)
 
 
 def _get_split_source(original: Function, *arguments: Any) -> Any:
@@ -136,6 +142,7 @@ def apply() -> None:
         patches += [_set_pg_timeout, _add_ephemeral_timeout_for_all_pgs, monitored_barrier]
     for patch in patches:
         _install(patch, patch.__name__, c10d, dist)
+    _install(_rendezvous, "rendezvous", c10d)
     for name, patch in _recorder.PATCHES.items():
         _install(patch, name, stock)
     if RELEASE < (2, 9) and dist.is_nccl_available():

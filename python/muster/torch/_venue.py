@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Sequence
 from ctypes import byref, c_void_p, create_string_buffer
+from datetime import timedelta
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
@@ -54,16 +55,25 @@ def serve(host: str) -> int:
     return _serve(host, os.getpid())
 
 
-def _is_launchers(store: TCPStore) -> bool:
+def is_launchers(store: Store) -> bool:
     names = ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR", "MASTER_PORT")
-    return [os.environ.get(name) for name in names] == ["True", store.host, str(store.port)]
+    given = [os.environ.get(name) for name in names]
+    return isinstance(store, TCPStore) and given == ["True", store.host, str(store.port)]
+
+
+def has_launchers_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def connect_to_launcher(timeout: timedelta) -> Store:
+    return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
 
 
 def find_address(store: Store, rank: int) -> str:
     """Empty for the launcher's store, in which muster tells apart the attempts of a job."""
     inner = _innermost(store)
     if isinstance(inner, TCPStore):
-        return "" if _is_launchers(inner) else _tcp_address(inner.host, inner.port)
+        return "" if is_launchers(inner) else _tcp_address(inner.host, inner.port)
     if isinstance(inner, FileStore):
         return f"file://{os.path.abspath(inner.path)}"  # type: ignore[attr-defined]
     # muster cannot speak to any other kind, so it only carries the address of one of muster's.

@@ -6,6 +6,9 @@
 #include "interpreter.h"
 #include "recorder.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+
 #include <unistd.h>
 
 namespace muster_torch {
@@ -146,15 +149,31 @@ void Backend::deregister_memory(uintptr_t address) {
 
 [[noreturn]] static void refuse_allocating(const char *call) {
     C10_THROW_ERROR(NotImplementedError,
-                    c10::str("muster has no allocator of its own, so it has no ", call));
+                    c10::str("muster has no allocator for GPUs, so it has no ", call));
 }
 
 std::shared_ptr<c10::Allocator> Backend::getMemAllocator() {
     refuse_allocating("mem_allocator");
 }
 
-at::Tensor Backend::allocateTensor(long /*size*/, at::TensorOptions /*options*/) {
-    refuse_allocating("allocate_tensor");
+at::Tensor allocate_shared(c10::IntArrayRef sizes, at::ScalarType dtype) {
+    at::detail::check_size_nonnegative(sizes);
+    size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
+    void *data = nullptr;
+    TORCH_CHECK_WITH(OutOfMemoryError, muster_alloc(std::max<size_t>(bytes, 1), &data) == MUSTER_OK,
+                     muster_last_error());
+    return at::from_blob(data, sizes, muster_free, at::TensorOptions(dtype));
+}
+
+// The CPU has no index.
+bool Backend::supportsTensorAlloc(c10::DeviceIndex device) {
+    return device < 0;
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+    if (!options.device().is_cpu())
+        refuse_allocating("allocate_tensor");
+    return allocate_shared({size}, options.dtype().toScalarType());
 }
 
 // ---- Properties ----
@@ -167,6 +186,18 @@ c10::intrusive_ptr<Settings> Backend::settings() const {
     auto copy = c10::make_intrusive<Settings>(settings_);
     copy->timeout = timeouts_.usual();
     return copy;
+}
+
+// A pair's own group has no collectives, and so no straggler.
+int Backend::straggler() {
+    int found = -1;
+    for (const auto &group : groups()) {
+        group->use([&](muster_group *open) {
+            found = found < 0 ? muster_group_straggler(open) : found;
+            return MUSTER_OK;
+        });
+    }
+    return found;
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {

@@ -35,6 +35,9 @@ c10::intrusive_ptr<Settings> ask_for_child_settings(const c10::intrusive_ptr<Set
 c10::intrusive_ptr<c10d::Backend> ask_for_backend(const Store &store, int rank, int size,
                                                   const c10::intrusive_ptr<Settings> &settings);
 
+// Zeros in memory from muster_alloc.
+at::Tensor allocate_shared(c10::IntArrayRef sizes, at::ScalarType dtype);
+
 class Backend : public LikeGloo {
   public:
     static c10::intrusive_ptr<Backend> create(const Venue &venue, const Store &store, int rank,
@@ -50,6 +53,8 @@ class Backend : public LikeGloo {
     void register_memory(uintptr_t address, size_t bytes);
     void deregister_memory(uintptr_t address);
     c10::intrusive_ptr<Settings> settings() const;
+    // Its rank in this group, or -1.
+    int straggler();
     uint64_t id() const {
         return id_;
     }
@@ -67,6 +72,7 @@ class Backend : public LikeGloo {
     void
     registerOnCompletionHook(std::function<void(std::shared_ptr<c10d::WorkInfo>)> &&hook) override;
     std::shared_ptr<c10::Allocator> getMemAllocator() override;
+    bool supportsTensorAlloc(c10::DeviceIndex device) override;
     at::Tensor allocateTensor(long size, at::TensorOptions options) override;
 
     // ---- routes.cpp ----

@@ -49,6 +49,12 @@ std::exception_ptr Group::last_error(muster_status status) const {
     return failure;
 }
 
+static std::atomic<uint64_t> stops = 0;
+
+void stop_connecting() {
+    stops++;
+}
+
 // Connecting cannot be cut into slices, so a thread does it that may be left behind.
 static std::shared_ptr<muster_store> connect(const std::string &address, int64_t timeout_ms) {
     std::packaged_task task([=] {
@@ -59,8 +65,12 @@ static std::shared_ptr<muster_store> connect(const std::string &address, int64_t
     });
     auto connected = task.get_future();
     std::thread(std::move(task)).detach();
-    while (connected.wait_for(milliseconds(SLICE_MS)) != std::future_status::ready)
+    uint64_t stops_before = stops;
+    while (connected.wait_for(milliseconds(SLICE_MS)) != std::future_status::ready) {
         check_signals();
+        TORCH_CHECK_WITH(DistBackendError, stops == stops_before,
+                         "the job failed while this rank connected to the store at ", address);
+    }
     return connected.get();
 }
 

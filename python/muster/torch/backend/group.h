@@ -30,6 +30,9 @@ struct Venue {
     }
 };
 
+// Fails the groups that are waiting for a store to answer, whose host may have died.
+void stop_connecting();
+
 class Group {
   public:
     // A backward pass may be what first needs a group, so `maker` need not be this thread.

@@ -181,6 +181,7 @@ static void define_backend(py::module_ &module) {
                     self.shrink_host_group(min_size, std::bit_cast<muster_group **>(place)));
             },
             Released())
+        .def("straggler", &Backend::straggler, Released())
         .def("get_error", &Backend::getError, Released())
         .def("comm_split_count", &Backend::split_count)
         .def("_is_initialized", [](Backend &self) { return self.device().has_value(); })
@@ -201,6 +202,10 @@ static void define(py::module_ &module) {
             return Backend::create({address, name}, store, rank, size, settings);
         },
         Released());
+    module.def("allocate_shared", [](const std::vector<int64_t> &sizes, const at::Tensor &like) {
+        return allocate_shared(sizes, like.scalar_type());
+    });
+    module.def("stop_connecting", stop_connecting);
     module.def("abort_all", Backend::abort_all, Released());
     module.def("close_all", Backend::close_all, Released());
     module.def("note_all_raised", Backend::note_all_raised, Released());
