@@ -237,6 +237,7 @@ class HostFaults(FaultCase):
         group = dist.shrink_group([1], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
         self.assertEqual((group.rank(), group.size()), (self.rank // 2, 2))
         self.check_sum(group)
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
 
     def test_a_deadline_names_who_is_missing(self):
         self.warm_up()

@@ -218,13 +218,7 @@ class WithoutDeviceId(Case):
 
     def test_only_a_pair_that_is_ahead_of_the_first_collective_opens_a_group(self):
         self.init(eager=False)
-        receiving = dist.irecv(got := blank(4), 0) if self.rank == 1 else None
-        self.check_sum()
-        if self.rank == 0:
-            dist.send(block(0, 4), 1)
-        elif self.rank == 1:
-            receiving.wait()
-            self.same(got, block(0, 4))
+        self.check_receive_that_spans_a_sum()
         for pair in (1, 0), (1, 2), (2, 0):
             self.pass_on(*pair)
         self.sync()

@@ -209,13 +209,7 @@ class AsNccl(Case):
         self.init("nccl", eager=False)
         if self.rank < 2:  # as with NCCL, the first one waits for the peer
             dist.send(blank(1), 1) if self.rank == 0 else dist.recv(blank(1), 0)
-        receiving = dist.irecv(got := blank(4), 0) if self.rank == 1 else None
-        self.check_sum()
-        if self.rank == 0:
-            dist.send(block(0, 4), 1)
-        elif self.rank == 1:
-            receiving.wait()
-            self.same(got, block(0, 4))
+        self.check_receive_that_spans_a_sum()
         self.exchange()
         self.finish()
 

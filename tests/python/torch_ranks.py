@@ -80,6 +80,15 @@ class Case(ranks.Case):
         dist.all_reduce(count, group=group)
         self.assertEqual(count.item(), dist.get_world_size(group))
 
+    def check_receive_that_spans_a_sum(self):
+        receiving = dist.irecv(got := blank(4), 0) if self.rank == 1 else None
+        self.check_sum()
+        if self.rank == 0:
+            dist.send(block(0, 4), 1)
+        elif self.rank == 1:
+            receiving.wait()
+            self.same(got, block(0, 4))
+
 
 def block(rank, *shape, dtype=torch.float32):
     """Small whole numbers that differ with the rank and the position."""
