@@ -249,8 +249,10 @@ static mu_block slice_piece(const mu_shm_coll *coll, int index, size_t step) {
                       MU_MIN(coll->chunk, count - start) * coll->element_size};
 }
 
-static size_t result_region(const mu_shm_coll *coll) {
-    return coll->way == MU_IN_PLACE ? 0 : (coll->count - 1) * coll->chunk * coll->element_size;
+static char *result_of(const mu_shm_coll *coll, int index) {
+    size_t regions_before = coll->way == MU_IN_PLACE ? 0 : coll->count - 1;
+    return mu_shm_coll_slot_for(coll, MU_FOR_RESULTS, index, 0) +
+           regions_before * coll->chunk * coll->element_size;
 }
 
 static void plan_sliced(mu_shm_coll *coll) {
@@ -277,7 +279,7 @@ static void put_sliced(mu_shm_coll *coll, char *slot) {
     mu_block own =
         coll->step > 0 ? slice_piece(coll, coll->index, coll->step - 1) : (mu_block){0, 0};
     if (own.count > 0)
-        reduce_own_slice(coll, own, slot + result_region(coll));
+        reduce_own_slice(coll, own, result_of(coll, coll->index));
     if (coll->way == MU_IN_PLACE) {
         coll->stuck |= !mu_views_read_is_good(coll->views);
         return;
@@ -294,8 +296,7 @@ static void take_sliced(mu_shm_coll *coll) {
         return;
     for (int distance = 1; distance < coll->count; distance++) {
         int index = neighbour(coll, distance);
-        take_piece(coll, slice_piece(coll, index, coll->step - 1),
-                   mu_shm_coll_slot(coll, index, 0) + result_region(coll));
+        take_piece(coll, slice_piece(coll, index, coll->step - 1), result_of(coll, index));
     }
 }
 

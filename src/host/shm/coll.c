@@ -1,6 +1,5 @@
-#include "host/shm/coll.h"
-
 #include "base/error.h"
+#include "host/shm/pieces.h"
 
 #include <stdlib.h>
 
@@ -50,7 +49,15 @@ bool mu_shm_coll_announce(mu_shm_coll *coll, const mu_op *op) {
     return true;
 }
 
+static void swap_slots(mu_shm_coll *coll) {
+    bool *swapped = coll->swapped[coll->slot_turn % 2];
+    swapped[MU_FOR_INPUTS] ^= !is_sliced(coll) || coll->step + 1 < coll->steps;
+    swapped[MU_FOR_RESULTS] ^= is_sliced(coll) && coll->step > 0;
+}
+
 static void put_step(mu_shm_coll *coll) {
+    if (coll->put_bytes > MU_ROUND_INLINE && coll->count == 2)
+        swap_slots(coll);
     if (MU_LIKELY(coll->way != MU_UNDECIDED) || !mu_lending_offer(coll))
         coll->algorithm->put(coll, mu_shm_coll_slot(coll, coll->index, 0));
     if (MU_LIKELY(!coll->stuck))

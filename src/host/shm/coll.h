@@ -23,6 +23,9 @@ typedef struct mu_algorithm {
     size_t lends_from; /* so many bytes in a block; see lending.c */
 } mu_algorithm;
 
+/* A sliced reduction puts results behind the inputs, and not in every step. */
+typedef enum mu_slot_use { MU_FOR_INPUTS, MU_FOR_RESULTS } mu_slot_use;
+
 struct mu_shm_coll {
     const mu_segment *segment;
     mu_views *views;
@@ -33,6 +36,9 @@ struct mu_shm_coll {
     uint64_t rounds_done;
     int rounds_unchecked; /* the latest of those done, which this rank left without waiting */
     uint64_t slot_turn;
+    /* Two ranks swap a slot before each use, so that each writes the lines that it has read last.
+     */
+    bool swapped[2][2]; /* by turn and by use */
     mu_handover handover;
     int arrived; /* ranks seen so far in the round after `rounds_done` */
     bool owes_notification;
@@ -76,15 +82,18 @@ bool mu_shm_coll_advance(mu_shm_coll *coll);
  * at their cells, whose misses then overlap ours. It must come before the lock is dropped. */
 void mu_shm_coll_notify(mu_shm_coll *coll);
 
+static inline char *mu_shm_coll_slot_for(const mu_shm_coll *coll, mu_slot_use use, int index,
+                                         int back) {
+    uint64_t turn = coll->slot_turn - back;
+    return mu_segment_slot(coll->segment, index ^ coll->swapped[turn % 2][use], turn);
+}
+
 /* For algorithms: what the rank at `index` put in the step `back` steps before this one. */
 static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index, int back) {
     uint64_t round = coll->rounds_done + 1 - back;
     if (coll->put_bytes <= MU_ROUND_INLINE)
         return mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
-    /* Two ranks swap slots each lap, so that each writes the lines that it has read last. */
-    uint64_t turn = coll->slot_turn - back;
-    return mu_segment_slot(coll->segment, coll->count == 2 ? index ^ (int)(turn / 2 % 2) : index,
-                           turn);
+    return mu_shm_coll_slot_for(coll, MU_FOR_INPUTS, index, back);
 }
 
 static inline mu_round_cell *mu_shm_coll_cell(const mu_shm_coll *coll, int index, uint64_t round) {
