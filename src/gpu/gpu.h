@@ -27,7 +27,7 @@ muster_status mu_gpu_create(mu_ledger *ledger, mu_health *health, const mu_gpu_c
  * promptly once the group has failed. The caller fails the group with any error that it returns. */
 muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment);
 /* Instead, if the other ranks are PyTorch's. */
-muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patience patience);
+muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_wait_limit limit);
 /* Every rank of the parent calls this, in the order of its collectives and before the child forms,
  * so that the child's communicator is split from the parent's. `child` is NULL for no color. Does
  * not block; the parent's close waits for the split. */

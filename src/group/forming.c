@@ -7,30 +7,30 @@
 
 #include <stdio.h>
 
-static muster_status find_neighbours(muster_group *group, mu_patience patience,
+static muster_status find_neighbours(muster_group *group, mu_wait_limit limit,
                                      mu_peer_info *neighbours) {
     int ranks[MU_MOST_NEIGHBOURS];
     mu_address address;
     mu_local_endpoint endpoint;
-    MU_TRY(mu_rendezvous_reach(group->rendezvous, patience, &address));
+    MU_TRY(mu_rendezvous_reach(group->rendezvous, limit, &address));
     MU_TRY(mu_local_endpoint_open(&endpoint, address, &group->traits.settings));
     mu_health_attach(group->health, &endpoint);
-    mu_exchange exchange = {.card = &endpoint.info,
-                            .card_size = sizeof endpoint.info,
+    mu_exchange exchange = {.info = &endpoint.info,
+                            .info_size = sizeof endpoint.info,
                             .wanted = ranks,
                             .wanted_count = mu_health_neighbours(group->health, ranks),
-                            .cards = neighbours,
+                            .infos = neighbours,
                             .is_held_elsewhere = mu_peer_is_open_elsewhere};
-    return mu_rendezvous_exchange(group->rendezvous, &exchange, patience);
+    return mu_rendezvous_exchange(group->rendezvous, &exchange, limit);
 }
 
 static muster_status meet(muster_group *group) {
     mu_peer_info neighbours[MU_MOST_NEIGHBOURS];
-    mu_patience patience = {.deadline = group->opening->posted_ns + group->opening->timeout_ns,
-                            .cancel_fd = mu_health_failure_fd(group->health)};
-    MU_TRY(find_neighbours(group, patience, neighbours));
-    MU_TRY(mu_health_dial(group->health, neighbours, patience.deadline));
-    muster_status status = mu_health_gather_peers(group->health, patience.deadline);
+    mu_wait_limit limit = {.deadline = group->opening->posted_ns + group->opening->timeout_ns,
+                           .cancel_fd = mu_health_failure_fd(group->health)};
+    MU_TRY(find_neighbours(group, limit, neighbours));
+    MU_TRY(mu_health_dial(group->health, neighbours, limit.deadline));
+    muster_status status = mu_health_gather_peers(group->health, limit.deadline);
     if (status == MUSTER_ERR_TIMEOUT && !mu_ledger_failure(&group->ledger))
         MU_TRY(mu_rendezvous_find_missing(group->rendezvous));
     return status;

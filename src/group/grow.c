@@ -30,10 +30,10 @@ static size_t welcome_bytes(int size) {
     return sizeof(welcome) + size * sizeof(mu_peer_info);
 }
 
-static muster_status take_live_applicant(const growth *self, mu_patience patience,
+static muster_status take_live_applicant(const growth *self, mu_wait_limit limit,
                                          mu_peer_info *info, int64_t *ticket) {
     do {
-        MU_TRY(mu_rendezvous_take_application(self->swap.group->rendezvous, patience, self->waits,
+        MU_TRY(mu_rendezvous_take_application(self->swap.group->rendezvous, limit, self->waits,
                                               info, sizeof *info, ticket));
     } while (!mu_peer_is_listening(info));
     return MUSTER_OK;
@@ -44,14 +44,14 @@ static muster_status admit(const growth *self, welcome *answer, int64_t *tickets
     muster_group *group = self->swap.group;
     const mu_op *op = &self->swap.op;
     /* A little early, so that the error is this one and not the watchdog's vaguer one. */
-    mu_patience patience = {.deadline = op->posted_ns + op->timeout_ns -
-                                        MU_MIN(op->timeout_ns / 8, MU_SECOND),
-                            .cancel_fd = mu_health_failure_fd(group->health)};
+    mu_wait_limit limit = {.deadline = op->posted_ns + op->timeout_ns -
+                                       MU_MIN(op->timeout_ns / 8, MU_SECOND),
+                           .cancel_fd = mu_health_failure_fd(group->health)};
     if (!self->waits)
-        patience = mu_patience_within(patience, MU_MIN(TIME_FOR_STORE, op->timeout_ns / 2));
+        limit = mu_wait_limit_within(limit, MU_MIN(TIME_FOR_STORE, op->timeout_ns / 2));
     for (int rank = group->ledger.size; rank < answer->size; rank++) {
         muster_status status =
-            take_live_applicant(self, patience, &answer->peers[rank], &tickets[rank]);
+            take_live_applicant(self, limit, &answer->peers[rank], &tickets[rank]);
         if (status == MUSTER_PENDING)
             answer->size = rank;
         else if (status != MUSTER_OK)
@@ -60,7 +60,7 @@ static muster_status admit(const growth *self, welcome *answer, int64_t *tickets
     }
     for (answer->rank = group->ledger.size; answer->rank < answer->size; answer->rank++)
         MU_TRY(mu_rendezvous_answer(group->rendezvous, tickets[answer->rank], answer,
-                                    welcome_bytes(answer->size), patience));
+                                    welcome_bytes(answer->size), limit));
     return MUSTER_OK;
 }
 
@@ -164,32 +164,32 @@ static muster_status read_welcome(const welcome *answer, size_t bytes, mu_roster
     return MUSTER_OK;
 }
 
-static muster_status apply(const mu_origin *origin, mu_patience patience, mu_roster *roster,
+static muster_status apply(const mu_origin *origin, mu_wait_limit limit, mu_roster *roster,
                            int *old_size) {
     mu_address address;
     void *answer = NULL;
     size_t bytes = 0;
-    MU_TRY(mu_rendezvous_reach(origin->rendezvous, patience, &address));
+    MU_TRY(mu_rendezvous_reach(origin->rendezvous, limit, &address));
     MU_TRY(mu_local_endpoint_open(&roster->endpoint, address, &origin->traits.settings));
     MU_TRY(mu_rendezvous_apply(origin->rendezvous, &roster->endpoint.info, sizeof(mu_peer_info),
-                               patience, &answer, &bytes));
+                               limit, &answer, &bytes));
     muster_status status = read_welcome(answer, bytes, roster, old_size);
     free(answer);
     return status;
 }
 
 /* Leaves `*group` NULL if the grow that took this process came to nothing. */
-static muster_status try_to_join(const mu_origin *origin, mu_patience patience,
+static muster_status try_to_join(const mu_origin *origin, mu_wait_limit limit,
                                  muster_group **group) {
     mu_roster roster = {0};
     int old_size = 0;
-    muster_status status = apply(origin, patience, &roster, &old_size);
+    muster_status status = apply(origin, limit, &roster, &old_size);
     mu_rendezvous_leave(origin->rendezvous);
     if (status == MUSTER_OK)
         status = mu_group_create_child(&origin->traits, origin->rendezvous, &roster, group);
     mu_roster_free(&roster);
     MU_TRY(status);
-    int64_t deadline = mu_patience_within(patience, origin->traits.timeout_ns).deadline;
+    int64_t deadline = mu_wait_limit_within(limit, origin->traits.timeout_ns).deadline;
     if (mu_health_await_admission((*group)->health, old_size, deadline)) {
         mu_rendezvous_note_admission(origin->rendezvous);
         return mu_group_start(group);
@@ -198,18 +198,18 @@ static muster_status try_to_join(const mu_origin *origin, mu_patience patience,
         mu_error(MUSTER_ERR_TIMEOUT, "timed out: the group broke while it took this process in");
     mu_group_discard(*group);
     *group = NULL;
-    return mu_now() < patience.deadline ? MUSTER_OK : status;
+    return mu_now() < limit.deadline ? MUSTER_OK : status;
 }
 
 muster_status muster_group_join(const muster_options *options, muster_group **group) {
     mu_origin origin;
     MU_TRY(mu_options_read(options, true, group, &origin));
-    mu_patience patience = {.deadline = mu_now() + origin.traits.timeout_ns, .cancel_fd = -1};
+    mu_wait_limit limit = {.deadline = mu_now() + origin.traits.timeout_ns, .cancel_fd = -1};
     if (mu_rendezvous_is_idle_spare())
-        patience.deadline = MU_NEVER;
+        limit.deadline = MU_NEVER;
     muster_status status = MUSTER_OK;
     while (status == MUSTER_OK && !*group)
-        status = try_to_join(&origin, patience, group);
+        status = try_to_join(&origin, limit, group);
     mu_rendezvous_release(origin.rendezvous);
     return status;
 }

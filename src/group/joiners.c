@@ -12,8 +12,8 @@ static int64_t look(muster_group *group) {
     const mu_joiner_watch *watch = &group->joiner_watch;
     int64_t waiting = 0;
     uint64_t changes = mu_health_changes(group->health);
-    mu_patience patience = {.deadline = mu_now() + TIME_TO_ANSWER, .cancel_fd = watch->stop_fd};
-    muster_status status = mu_rendezvous_count_applications(watch->rendezvous, patience, &waiting);
+    mu_wait_limit limit = {.deadline = mu_now() + TIME_TO_ANSWER, .cancel_fd = watch->stop_fd};
+    muster_status status = mu_rendezvous_count_applications(watch->rendezvous, limit, &waiting);
     mu_health_tell_joiners(group->health, changes, (int)MU_MIN(waiting, MU_MOST_GROWN_RANKS));
     return status == MUSTER_OK ? LOOK_EVERY : RETRY_EVERY;
 }

@@ -39,9 +39,9 @@ muster_status mu_mixed_read_options(const muster_options *options, bool joiner, 
 
 muster_status mu_mixed_form(muster_group *group) {
     mu_ledger *ledger = &group->ledger;
-    mu_patience patience = {.deadline = group->opening->posted_ns + group->opening->timeout_ns,
-                            .cancel_fd = mu_health_failure_fd(group->health)};
-    MU_TRY(mu_gpu_form_mixed(group->gpu, group->rendezvous, patience));
+    mu_wait_limit limit = {.deadline = group->opening->posted_ns + group->opening->timeout_ns,
+                           .cancel_fd = mu_health_failure_fd(group->health)};
+    MU_TRY(mu_gpu_form_mixed(group->gpu, group->rendezvous, limit));
     mu_ledger_lock(ledger);
     if (!mu_ledger_failure(ledger)) {
         ledger->set_up = ledger->formed = true;

@@ -4,8 +4,8 @@
 #define MU_STORE_CLIENT_H
 
 #include "store/endpoint.h"
-#include "store/patience.h"
 #include "store/protocol.h"
+#include "store/wait_limit.h"
 
 typedef struct mu_client mu_client;
 
@@ -34,8 +34,8 @@ typedef struct mu_client_calls {
 
 struct mu_client {
     const mu_client_calls *calls;
-    mu_patience patience; /* of each call; the owner may change it between them */
-    const char *label;    /* the endpoint's, which outlives the client */
+    mu_wait_limit limit; /* of each call; the owner may change it between them */
+    const char *label;   /* the endpoint's, which outlives the client */
     int fd;
     bool is_broken; /* it can only be closed */
     bool is_lost;   /* broken, because the other end hung up */
@@ -49,9 +49,9 @@ struct mu_client {
 /* Greets the store on a connected socket, which it takes over. MUSTER_PENDING, with the reason as
  * the last error, means that the other end hung up or kept silent. */
 muster_status mu_socket_client_open(int fd, const mu_endpoint *endpoint, const char *token,
-                                    mu_patience patience, mu_client **opened);
+                                    mu_wait_limit limit, mu_client **opened);
 /* For a file that this process holds (file_hold.h). */
-muster_status mu_file_client_open(const mu_endpoint *endpoint, mu_patience patience,
+muster_status mu_file_client_open(const mu_endpoint *endpoint, mu_wait_limit limit,
                                   mu_client **opened);
 
 /* Waits for the keys, then gets them. */

@@ -1,4 +1,4 @@
-/* Swapping cards. A rank's Nth open of a name draws ticket N, which is the generation in which it
+/* Swapping infos. A rank's Nth open of a name draws ticket N, which is the generation in which it
  * meets the others' Nth. Inside this file MUSTER_PENDING means that the deadline has passed. */
 #include "base/clock.h"
 #include "store/roll_call.h"
@@ -65,12 +65,12 @@ static muster_status check_rank_is_free(swap *state) {
     mu_rendezvous *rendezvous = state->rendezvous;
     int rank = rendezvous->place.rank;
     int64_t previous = rendezvous->generation - 1;
-    int64_t until = mu_patience_within(rendezvous->client->patience, PUBLISHING_TIME).deadline;
+    int64_t until = mu_wait_limit_within(rendezvous->client->limit, PUBLISHING_TIME).deadline;
     muster_status status = mu_meeting_fetch(rendezvous, mu_entry_key(rendezvous, previous, rank),
                                             until, &state->reply);
     if (status != MUSTER_OK || state->reply.length != state->own_entry.length)
         return status == MUSTER_PENDING ? MUSTER_OK : status;
-    mu_buffer_consume(&state->reply, ENTRY_HEADER); /* which aligns the card */
+    mu_buffer_consume(&state->reply, ENTRY_HEADER); /* which aligns the info */
     if (!state->exchange->is_held_elsewhere(state->reply.data))
         return MUSTER_OK;
     mu_error_set("rank %d is taken twice: two processes claim it at the store at %s", rank,
@@ -114,16 +114,16 @@ static muster_status await_rank_0(swap *state) {
     if (rendezvous->is_hosted_by_a_rank && rendezvous->generation == 1)
         MU_TRY(mu_meeting_add(rendezvous, (mu_key){"init/"}, 1, &(int64_t){0}));
     MU_TRY(mu_meeting_fetch(rendezvous, mu_entry_key(rendezvous, rendezvous->generation, 0),
-                            rendezvous->client->patience.deadline, &state->reply));
+                            rendezvous->client->limit.deadline, &state->reply));
     rendezvous->has_seen_rank_0 = true;
     rendezvous->rank_0_hosts = state->reply.length > 0 && state->reply.data[0] == MU_ENTRY_HOST;
     return check_entry(state, 0, mu_bytes_in(&state->reply));
 }
 
-static muster_status pair_up(swap *state, mu_patience patience) {
+static muster_status pair_up(swap *state, mu_wait_limit limit) {
     mu_rendezvous *rendezvous = state->rendezvous;
     rendezvous->generation = 0;
-    MU_TRY(mu_meeting_connect(rendezvous, patience));
+    MU_TRY(mu_meeting_connect(rendezvous, limit));
     if (rendezvous->needs_roll_call)
         MU_TRY(mu_roll_call_enter(rendezvous));
     MU_TRY(publish(state));
@@ -139,46 +139,46 @@ static bool should_start_again(const mu_rendezvous *rendezvous) {
            rendezvous->client->is_lost;
 }
 
-static muster_status copy_cards(const swap *state) {
+static muster_status copy_infos(const swap *state) {
     const mu_exchange *exchange = state->exchange;
     const char *at = state->reply.data;
     for (int i = 0; i < exchange->wanted_count; i++) {
         mu_bytes entry = mu_take_string(&at);
         MU_TRY(check_entry(state, exchange->wanted[i], entry));
-        memcpy((char *)exchange->cards + i * exchange->card_size, entry.data + ENTRY_HEADER,
-               exchange->card_size);
+        memcpy((char *)exchange->infos + i * exchange->info_size, entry.data + ENTRY_HEADER,
+               exchange->info_size);
     }
     return MUSTER_OK;
 }
 
-static muster_status fetch_cards(swap *state) {
+static muster_status fetch_infos(swap *state) {
     mu_rendezvous *rendezvous = state->rendezvous;
     mu_client *client = rendezvous->client;
     mu_keys keys;
     MU_TRY(mu_entry_keys(rendezvous, rendezvous->generation, state->exchange->wanted,
                          state->exchange->wanted_count, &keys));
     state->reply.length = 0;
-    muster_status status = mu_client_fetch(client, keys, client->patience.deadline, &state->reply);
+    muster_status status = mu_client_fetch(client, keys, client->limit.deadline, &state->reply);
     mu_keys_free(&keys);
-    return status == MUSTER_OK ? copy_cards(state) : status;
+    return status == MUSTER_OK ? copy_infos(state) : status;
 }
 
-static muster_status swap_cards(swap *state, mu_patience patience) {
+static muster_status swap_infos(swap *state, mu_wait_limit limit) {
     mu_rendezvous *rendezvous = state->rendezvous;
     mu_put_byte(&state->own_entry, rendezvous->site.hosted ? MU_ENTRY_HOST : MU_ENTRY_GUEST);
     mu_put_u32(&state->own_entry, (uint32_t)rendezvous->place.size);
-    mu_buffer_append(&state->own_entry, state->exchange->card, state->exchange->card_size);
+    mu_buffer_append(&state->own_entry, state->exchange->info, state->exchange->info_size);
     if (state->own_entry.failed)
         return mu_out_of_memory();
-    MU_TRY(mu_turn_await(&rendezvous->turn, patience));
-    muster_status status = pair_up(state, patience);
+    MU_TRY(mu_turn_await(&rendezvous->turn, limit));
+    muster_status status = pair_up(state, limit);
     for (int64_t since = mu_now(); status != MUSTER_OK && should_start_again(rendezvous);) {
-        MU_TRY(mu_patience_pause(patience, since));
-        status = pair_up(state, patience);
+        MU_TRY(mu_wait_limit_pause(limit, since));
+        status = pair_up(state, limit);
     }
     MU_TRY(status);
     mu_turn_end(&rendezvous->turn);
-    return fetch_cards(state);
+    return fetch_infos(state);
 }
 
 static muster_status explain_timeout(mu_rendezvous *rendezvous) {
@@ -217,8 +217,8 @@ static muster_status explain(mu_rendezvous *rendezvous, muster_status status) {
 }
 
 static muster_status conclude(mu_rendezvous *rendezvous, muster_status status) {
-    bool is_first_failure = rendezvous->stage != MU_FAILED;
-    rendezvous->stage = MU_FAILED;
+    bool is_first_failure = rendezvous->stage != MU_NOT_MET;
+    rendezvous->stage = MU_NOT_MET;
     status = mu_verdict_give(rendezvous, rendezvous->generation, status);
     mu_turn_end(&rendezvous->turn);
     if (is_first_failure && rendezvous->place.size > 1)
@@ -227,10 +227,10 @@ static muster_status conclude(mu_rendezvous *rendezvous, muster_status status) {
 }
 
 muster_status mu_rendezvous_exchange(mu_rendezvous *rendezvous, const mu_exchange *exchange,
-                                     mu_patience patience) {
+                                     mu_wait_limit limit) {
     swap state = {.rendezvous = rendezvous, .exchange = exchange};
     bool has_store = rendezvous->site.endpoint.kind != MU_NO_STORE;
-    muster_status status = has_store ? swap_cards(&state, patience) : MUSTER_OK;
+    muster_status status = has_store ? swap_infos(&state, limit) : MUSTER_OK;
     mu_buffer_free(&state.own_entry);
     mu_buffer_free(&state.reply);
     if (status == MUSTER_OK) {
@@ -238,24 +238,24 @@ muster_status mu_rendezvous_exchange(mu_rendezvous *rendezvous, const mu_exchang
         return MUSTER_OK;
     }
     /* Whoever cancelled knows why, and says so through mu_rendezvous_fail. */
-    if (status == MUSTER_ERR_ABORTED && mu_patience_is_cancelled(patience))
+    if (status == MUSTER_ERR_ABORTED && mu_wait_limit_is_cancelled(limit))
         return status;
     return conclude(rendezvous, explain(rendezvous, status));
 }
 
 /* A rank that fails early still owes its peers the news, if the store is there to take it. */
 static void draw_last_ticket(mu_rendezvous *rendezvous) {
-    mu_patience patience = mu_patience_for(LAST_WORD_TIME);
+    mu_wait_limit limit = mu_wait_limit_for(LAST_WORD_TIME);
     if (rendezvous->needs_roll_call)
         rendezvous->session = mu_history_read(rendezvous->turn.series).session;
     if (!rendezvous->turn.is_queued || (rendezvous->needs_roll_call && rendezvous->session == 0) ||
-        mu_turn_await(&rendezvous->turn, patience) != MUSTER_OK)
+        mu_turn_await(&rendezvous->turn, limit) != MUSTER_OK)
         return;
     if (!rendezvous->client)
-        mu_site_dial(&rendezvous->site, patience, &rendezvous->client);
+        mu_site_dial(&rendezvous->site, limit, &rendezvous->client);
     if (!rendezvous->client || rendezvous->client->is_broken)
         return;
-    rendezvous->client->patience = patience;
+    rendezvous->client->limit = limit;
     draw_ticket(rendezvous, &(bool){false});
 }
 

@@ -15,7 +15,7 @@ static mu_journal *journal_of(mu_client *client) {
 }
 
 static muster_status begin(mu_client *client, bool to_write) {
-    return mu_journal_begin(journal_of(client), to_write, client->patience);
+    return mu_journal_begin(journal_of(client), to_write, client->limit);
 }
 
 /* `result` may be NULL. */
@@ -71,7 +71,7 @@ static muster_status check(mu_client *client, mu_keys keys, bool *present) {
 
 /* Shared file systems do not report other machines' writes, so this polls. */
 static muster_status wait_for(mu_client *client, mu_keys keys, int64_t until) {
-    mu_patience patience = {.deadline = until, .cancel_fd = client->patience.cancel_fd};
+    mu_wait_limit limit = {.deadline = until, .cancel_fd = client->limit.cancel_fd};
     size_t found = 0;
     for (int64_t since = mu_now();;) {
         MU_TRY(begin(client, false));
@@ -80,7 +80,7 @@ static muster_status wait_for(mu_client *client, mu_keys keys, int64_t until) {
         MU_TRY(end(client, NULL));
         if (found == keys.count)
             return MUSTER_OK;
-        MU_TRY(mu_patience_pause(patience, since));
+        MU_TRY(mu_wait_limit_pause(limit, since));
     }
 }
 
@@ -96,15 +96,14 @@ static void close_client(mu_client *client) {
     free(MU_CONTAINER(client, file_client, base));
 }
 
-muster_status mu_file_client_open(const mu_endpoint *endpoint, mu_patience patience,
+muster_status mu_file_client_open(const mu_endpoint *endpoint, mu_wait_limit limit,
                                   mu_client **opened) {
     static const mu_client_calls calls = {set,   add,      compare_set, remove_key,
                                           check, wait_for, get,         close_client};
     file_client *file = malloc(sizeof *file);
     if (!file)
         return mu_out_of_memory();
-    file->base =
-        (mu_client){.calls = &calls, .patience = patience, .label = endpoint->label, .fd = -1};
+    file->base = (mu_client){.calls = &calls, .limit = limit, .label = endpoint->label, .fd = -1};
     muster_status status = mu_journal_open(&file->journal, endpoint);
     if (status == MUSTER_OK)
         *opened = &file->base;

@@ -112,27 +112,27 @@ static muster_status withdraw(mu_journal *journal, int *hold) {
     return count_users(journal, is_last ? -count_of(journal, OWN_USERS_KEY) : -1);
 }
 
-static muster_status with_file_locked(const mu_endpoint *endpoint, mu_patience patience,
+static muster_status with_file_locked(const mu_endpoint *endpoint, mu_wait_limit limit,
                                       muster_status (*change)(mu_journal *, int *), int *hold) {
     for (int64_t since = mu_now();;) {
         mu_journal journal;
         muster_status status = mu_journal_open(&journal, endpoint);
         if (status == MUSTER_OK)
-            status = mu_journal_begin(&journal, true, patience);
+            status = mu_journal_begin(&journal, true, limit);
         if (status == MUSTER_OK)
             status = mu_journal_end(&journal, is_still_linked(&journal) ? change(&journal, hold)
                                                                         : MUSTER_PENDING);
         mu_journal_close(&journal);
         if (status != MUSTER_PENDING)
             return status;
-        if (mu_patience_pause(patience, since) != MUSTER_OK)
+        if (mu_wait_limit_pause(limit, since) != MUSTER_OK)
             return mu_error(MUSTER_ERR_RENDEZVOUS, "the store at %s keeps being removed",
                             endpoint->label);
     }
 }
 
-muster_status mu_file_hold(const mu_endpoint *endpoint, mu_patience patience, int *hold) {
-    muster_status status = with_file_locked(endpoint, patience, enrol, hold);
+muster_status mu_file_hold(const mu_endpoint *endpoint, mu_wait_limit limit, int *hold) {
+    muster_status status = with_file_locked(endpoint, limit, enrol, hold);
     if (status != MUSTER_OK)
         mu_fd_close(hold);
     return status;
@@ -140,6 +140,6 @@ muster_status mu_file_hold(const mu_endpoint *endpoint, mu_patience patience, in
 
 void mu_file_let_go(const mu_endpoint *endpoint, int *hold) {
     if (*hold >= 0)
-        with_file_locked(endpoint, mu_patience_for(MU_SECOND), withdraw, hold);
+        with_file_locked(endpoint, mu_wait_limit_for(MU_SECOND), withdraw, hold);
     mu_fd_close(hold);
 }

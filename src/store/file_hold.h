@@ -6,10 +6,10 @@
 #define MU_STORE_FILE_HOLD_H
 
 #include "store/endpoint.h"
-#include "store/patience.h"
+#include "store/wait_limit.h"
 
 /* Empties a killed job's file first, or refuses it if PyTorch may still be using it. */
-muster_status mu_file_hold(const mu_endpoint *endpoint, mu_patience patience, int *hold);
+muster_status mu_file_hold(const mu_endpoint *endpoint, mu_wait_limit limit, int *hold);
 /* The last user removes the file, unless it has keys that are not muster's. A negative hold is
  * left alone; any other is set to -1. */
 void mu_file_let_go(const mu_endpoint *endpoint, int *hold);

@@ -170,9 +170,9 @@ void mu_hosted_linger(mu_hosted *hosted) {
     if (!is_hosted_here(hosted))
         return;
     int64_t since = mu_now();
-    mu_patience patience = mu_patience_for(LONGEST_LINGER);
+    mu_wait_limit limit = mu_wait_limit_for(LONGEST_LINGER);
     mu_sleep_until(hosted->started_at + SHORTEST_LIFE);
     while (mu_server_connection_count(hosted->server) > 1 &&
-           mu_patience_pause(patience, since) == MUSTER_OK)
+           mu_wait_limit_pause(limit, since) == MUSTER_OK)
         continue;
 }

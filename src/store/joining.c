@@ -1,5 +1,5 @@
-/* The queue of processes that want to join a group. An application is a card until the group takes
- * it or the joiner withdraws it; a compare-and-set decides which came first. */
+/* The queue of processes that want to join a group. An application is a peer info until the group
+ * takes it or the joiner withdraws it; a compare-and-set decides which came first. */
 #include "base/clock.h"
 #include "store/launcher.h"
 #include "store/meeting.h"
@@ -20,7 +20,7 @@ static _Atomic bool was_admitted; /* this process, to any group */
 
 typedef struct application {
     mu_rendezvous *rendezvous;
-    mu_bytes card;
+    mu_bytes info;
     int64_t ticket;
     bool waits; /* for an application to come */
     bool found_none;
@@ -46,15 +46,15 @@ static bool holds(const application *state, mu_bytes value) {
 }
 
 /* The store's host may die, and the group's leader then hosts a new one with an empty queue. */
-static muster_status persist(application *state, mu_patience patience,
+static muster_status persist(application *state, mu_wait_limit limit,
                              muster_status (*attempt)(application *)) {
     mu_rendezvous *rendezvous = state->rendezvous;
     for (int64_t since = mu_now();;) {
-        MU_TRY(mu_meeting_connect(rendezvous, patience));
+        MU_TRY(mu_meeting_connect(rendezvous, limit));
         muster_status status = attempt(state);
         if (!rendezvous->client->is_lost || !rendezvous->is_hosted_by_a_rank)
             return status;
-        MU_TRY(mu_patience_pause(patience, since));
+        MU_TRY(mu_wait_limit_pause(limit, since));
     }
 }
 
@@ -64,10 +64,10 @@ static muster_status submit_and_wait(application *state) {
     mu_rendezvous *rendezvous = state->rendezvous;
     do {
         MU_TRY(count(rendezvous, "applied", 1, &state->ticket));
-        MU_TRY(replace(state, (mu_bytes){0}, state->card));
-    } while (!holds(state, state->card));
+        MU_TRY(replace(state, (mu_bytes){0}, state->info));
+    } while (!holds(state, state->info));
     return mu_meeting_fetch(rendezvous, key_of(rendezvous, "answer", state->ticket),
-                            rendezvous->client->patience.deadline, &state->reply);
+                            rendezvous->client->limit.deadline, &state->reply);
 }
 
 static void tidy_up(application *state, bool was_answered) {
@@ -75,11 +75,11 @@ static void tidy_up(application *state, bool was_answered) {
     if (state->ticket == 0 || !rendezvous->client || rendezvous->client->is_broken)
         return;
     mu_saved_error saved = mu_error_save();
-    rendezvous->client->patience = mu_patience_for(WITHDRAWING_TIME);
+    rendezvous->client->limit = mu_wait_limit_for(WITHDRAWING_TIME);
     if (was_answered)
         mu_meeting_remove(rendezvous, key_of(rendezvous, "answer", state->ticket));
     else
-        replace(state, state->card, void_mark);
+        replace(state, state->info, void_mark);
     mu_error_set("%s", saved.text);
 }
 
@@ -101,15 +101,15 @@ void mu_rendezvous_note_admission(const mu_rendezvous *rendezvous) {
     memcpy(site.token, rendezvous->site.token, sizeof site.token);
     snprintf(key.text, sizeof key.text, "/muster/run/joined/%d/%d", launcher.place.rank,
              restart_count);
-    if (mu_site_dial(&site, mu_patience_for(TELLING_TIME), &client) == MUSTER_OK)
+    if (mu_site_dial(&site, mu_wait_limit_for(TELLING_TIME), &client) == MUSTER_OK)
         client->calls->set(client, MU_ONE_KEY(key.text), mu_bytes_of("1"));
     mu_client_close(&client);
 }
 
-muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, size_t card_size,
-                                  mu_patience patience, void **answer, size_t *answer_size) {
-    application state = {.rendezvous = rendezvous, .card = {card, card_size}};
-    muster_status status = persist(&state, patience, submit_and_wait);
+muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *info, size_t info_size,
+                                  mu_wait_limit limit, void **answer, size_t *answer_size) {
+    application state = {.rendezvous = rendezvous, .info = {info, info_size}};
+    muster_status status = persist(&state, limit, submit_and_wait);
     tidy_up(&state, status == MUSTER_OK);
     if (status == MUSTER_OK) {
         *answer = state.reply.data;
@@ -125,10 +125,10 @@ muster_status mu_rendezvous_apply(mu_rendezvous *rendezvous, const void *card, s
 
 /* ---- The group's leader ---- */
 
-/* Leaves in the reply the ticket's card, or the mark that stands in its place. */
-static muster_status await_card(application *state) {
+/* Leaves in the reply the ticket's info, or the mark that stands in its place. */
+static muster_status await_info(application *state) {
     mu_rendezvous *rendezvous = state->rendezvous;
-    mu_patience patience = rendezvous->client->patience;
+    mu_wait_limit limit = rendezvous->client->limit;
     for (;;) {
         int64_t applied = 0;
         MU_TRY(count(rendezvous, "applied", 0, &applied));
@@ -137,8 +137,8 @@ static muster_status await_card(application *state) {
             return MUSTER_PENDING;
         muster_status status =
             mu_meeting_fetch(rendezvous, key_of(rendezvous, "card", state->ticket),
-                             mu_patience_within(patience, APPLYING_TIME).deadline, &state->reply);
-        if (status != MUSTER_PENDING || mu_now() >= patience.deadline)
+                             mu_wait_limit_within(limit, APPLYING_TIME).deadline, &state->reply);
+        if (status != MUSTER_PENDING || mu_now() >= limit.deadline)
             return status;
         if (applied >= state->ticket)
             return replace(state, (mu_bytes){0}, void_mark);
@@ -150,10 +150,10 @@ static muster_status take_next(application *state) {
     for (bool is_taken = false; !is_taken;) {
         MU_TRY(count(rendezvous, "served", 0, &state->ticket));
         state->ticket++;
-        MU_TRY(await_card(state));
-        if (state->reply.length == state->card.length) {
-            memcpy((char *)state->card.data, state->reply.data, state->card.length);
-            MU_TRY(replace(state, state->card, taken_mark));
+        MU_TRY(await_info(state));
+        if (state->reply.length == state->info.length) {
+            memcpy((char *)state->info.data, state->reply.data, state->info.length);
+            MU_TRY(replace(state, state->info, taken_mark));
             is_taken = holds(state, taken_mark);
         }
         MU_TRY(count(rendezvous, "served", 1, &(int64_t){0}));
@@ -161,11 +161,11 @@ static muster_status take_next(application *state) {
     return MUSTER_OK;
 }
 
-muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_patience patience,
-                                             bool waits, void *card, size_t card_size,
+muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_wait_limit limit,
+                                             bool waits, void *info, size_t info_size,
                                              int64_t *ticket) {
-    application state = {.rendezvous = rendezvous, .card = {card, card_size}, .waits = waits};
-    muster_status status = persist(&state, patience, take_next);
+    application state = {.rendezvous = rendezvous, .info = {info, info_size}, .waits = waits};
+    muster_status status = persist(&state, limit, take_next);
     mu_buffer_free(&state.reply);
     *ticket = state.ticket;
     if (status != MUSTER_PENDING || state.found_none)
@@ -175,22 +175,22 @@ muster_status mu_rendezvous_take_application(mu_rendezvous *rendezvous, mu_patie
 }
 
 muster_status mu_rendezvous_answer(mu_rendezvous *rendezvous, int64_t ticket, const void *answer,
-                                   size_t answer_size, mu_patience patience) {
+                                   size_t answer_size, mu_wait_limit limit) {
     if (answer_size > MU_STORE_LONGEST_VALUE)
         return mu_error(MUSTER_ERR_UNSUPPORTED, "the group is too large to describe to a joiner");
     if (!rendezvous->client || rendezvous->client->is_broken)
         return mu_error(MUSTER_ERR_RENDEZVOUS, "lost the store at %s, and the joiners with it",
                         rendezvous->site.endpoint.label);
-    rendezvous->client->patience = patience;
+    rendezvous->client->limit = limit;
     return mu_meeting_set(rendezvous, key_of(rendezvous, "answer", ticket),
                           (mu_bytes){answer, answer_size});
 }
 
-muster_status mu_rendezvous_count_applications(mu_rendezvous *rendezvous, mu_patience patience,
+muster_status mu_rendezvous_count_applications(mu_rendezvous *rendezvous, mu_wait_limit limit,
                                                int64_t *waiting) {
     int64_t applied = 0;
     int64_t served = 0;
-    MU_TRY(mu_meeting_connect(rendezvous, patience));
+    MU_TRY(mu_meeting_connect(rendezvous, limit));
     MU_TRY(count(rendezvous, "applied", 0, &applied));
     if (applied > 0)
         MU_TRY(count(rendezvous, "served", 0, &served));

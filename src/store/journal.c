@@ -39,11 +39,11 @@ void mu_journal_close(mu_journal *journal) {
 }
 
 /* flock has no deadline, so it is tried over and over. */
-static muster_status lock(mu_journal *journal, int kind, mu_patience patience) {
+static muster_status lock(mu_journal *journal, int kind, mu_wait_limit limit) {
     for (int64_t since = mu_now(); flock(journal->fd, kind | LOCK_NB);) {
         if (errno != EWOULDBLOCK && errno != EINTR)
             return failed_to(journal, "lock");
-        muster_status status = mu_patience_pause(patience, since);
+        muster_status status = mu_wait_limit_pause(limit, since);
         if (status == MUSTER_PENDING)
             return mu_error(MUSTER_ERR_TIMEOUT, "another process keeps the store at %s locked",
                             journal->endpoint->label);
@@ -114,9 +114,9 @@ static muster_status drop_torn_record(mu_journal *journal, bool to_write) {
     return MUSTER_OK;
 }
 
-muster_status mu_journal_begin(mu_journal *journal, bool to_write, mu_patience patience) {
+muster_status mu_journal_begin(mu_journal *journal, bool to_write, mu_wait_limit limit) {
     mu_buffer unread = {0};
-    MU_TRY(lock(journal, to_write ? LOCK_EX : LOCK_SH, patience));
+    MU_TRY(lock(journal, to_write ? LOCK_EX : LOCK_SH, limit));
     muster_status status = replay(journal, &unread);
     if (status == MUSTER_OK && unread.length > 0)
         status = drop_torn_record(journal, to_write);

@@ -5,8 +5,8 @@
 #define MU_STORE_JOURNAL_H
 
 #include "store/endpoint.h"
-#include "store/patience.h"
 #include "store/table.h"
+#include "store/wait_limit.h"
 
 #include <sys/types.h>
 
@@ -26,7 +26,7 @@ muster_status mu_journal_open(mu_journal *journal, const mu_endpoint *endpoint);
 void mu_journal_close(mu_journal *journal);
 
 /* Locks the file and brings the table up to date. */
-muster_status mu_journal_begin(mu_journal *journal, bool to_write, mu_patience patience);
+muster_status mu_journal_begin(mu_journal *journal, bool to_write, mu_wait_limit limit);
 /* Follows a begin that succeeded. Writes the records if `status` is MUSTER_OK, and unlocks. */
 muster_status mu_journal_end(mu_journal *journal, muster_status status);
 

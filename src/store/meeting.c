@@ -62,16 +62,16 @@ static bool may_host(const mu_rendezvous *rendezvous) {
     return rendezvous->is_hosted_by_a_rank && (is_rank_0 || rendezvous->stage == MU_LEFT);
 }
 
-muster_status mu_meeting_connect(mu_rendezvous *rendezvous, mu_patience patience) {
+muster_status mu_meeting_connect(mu_rendezvous *rendezvous, mu_wait_limit limit) {
     if (rendezvous->site.endpoint.kind == MU_NO_STORE)
         return mu_error(MUSTER_ERR_INVALID,
                         "the group was opened with no rendezvous, so nobody can join it");
     if (rendezvous->client && rendezvous->client->is_broken)
         mu_client_close(&rendezvous->client);
     if (!rendezvous->client)
-        MU_TRY(mu_site_connect(&rendezvous->site, may_host(rendezvous), patience,
-                               &rendezvous->client));
-    rendezvous->client->patience = patience;
+        MU_TRY(
+            mu_site_connect(&rendezvous->site, may_host(rendezvous), limit, &rendezvous->client));
+    rendezvous->client->limit = limit;
     return MUSTER_OK;
 }
 

@@ -27,10 +27,10 @@ struct mu_rendezvous {
     int64_t generation; /* 0 until a ticket is drawn */
     bool has_seen_rank_0;
     bool rank_0_hosts;
-    enum { MU_MEETING, MU_MET, MU_FAILED, MU_LEFT } stage;
+    enum { MU_MEETING, MU_MET, MU_NOT_MET, MU_LEFT } stage;
 };
 
-/* The first byte of a rank's entry. Except for poison, its world size and its card follow. */
+/* The first byte of a rank's entry. Except for poison, its world size and its info follow. */
 enum { MU_ENTRY_GUEST = 'G', MU_ENTRY_HOST = 'H', MU_ENTRY_POISON = 'X' };
 
 typedef struct mu_key {
@@ -51,8 +51,8 @@ void mu_keys_free(mu_keys *keys);
 muster_status mu_entry_keys(const mu_rendezvous *rendezvous, int64_t generation, const int *ranks,
                             int count, mu_keys *keys);
 
-/* Connects unless it is connected, and gives the client this patience. */
-muster_status mu_meeting_connect(mu_rendezvous *rendezvous, mu_patience patience);
+/* Connects unless it is connected, and gives the client this limit. */
+muster_status mu_meeting_connect(mu_rendezvous *rendezvous, mu_wait_limit limit);
 /* Adds to the error about missing ranks that they may have been shut out. */
 void mu_meeting_blame_loopback(const mu_rendezvous *rendezvous);
 /* Adds to the error of a failed connect what rank 0 has to do with it. */

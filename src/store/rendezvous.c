@@ -166,13 +166,13 @@ static muster_status choose_own_address(const mu_rendezvous *rendezvous, mu_addr
     return MUSTER_OK;
 }
 
-muster_status mu_rendezvous_reach(mu_rendezvous *rendezvous, mu_patience patience,
+muster_status mu_rendezvous_reach(mu_rendezvous *rendezvous, mu_wait_limit limit,
                                   mu_address *local) {
     if (rendezvous->site.endpoint.kind == MU_NO_STORE) {
         *local = mu_address_loopback();
         return MUSTER_OK;
     }
-    muster_status status = mu_meeting_connect(rendezvous, patience);
+    muster_status status = mu_meeting_connect(rendezvous, limit);
     return status == MUSTER_OK ? choose_own_address(rendezvous, local)
                                : mu_meeting_blame_host(rendezvous, status);
 }
@@ -199,7 +199,7 @@ static void note_formed(mu_rendezvous *rendezvous) {
     mu_history_unlock();
     if (obsolete == 0 || is_latest_again || !rendezvous->client || rendezvous->client->is_broken)
         return;
-    rendezvous->client->patience = mu_patience_for(TIDYING_TIME);
+    rendezvous->client->limit = mu_wait_limit_for(TIDYING_TIME);
     mu_meeting_remove(rendezvous, mu_entry_key(rendezvous, obsolete, rendezvous->place.rank));
 }
 

@@ -63,7 +63,7 @@ static void *run_lookup(void *arg) {
     return NULL;
 }
 
-static muster_status await_lookup(lookup *job, mu_patience patience, mu_addresses *addresses) {
+static muster_status await_lookup(lookup *job, mu_wait_limit limit, mu_addresses *addresses) {
     mu_thread thread = {0};
     if (job->done_event < 0)
         return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot look up %s", job->host);
@@ -73,7 +73,7 @@ static muster_status await_lookup(lookup *job, mu_patience patience, mu_addresse
         job->references--;
         return status;
     }
-    mu_socket_wait(job->done_event, POLLIN, patience.deadline, patience.cancel_fd);
+    mu_socket_wait(job->done_event, POLLIN, limit.deadline, limit.cancel_fd);
     if (!job->finished) {
         mu_thread_detach(&thread);
         return mu_error(MUSTER_PENDING, "the look-up of %s got no answer", job->host);
@@ -101,7 +101,7 @@ mu_addresses mu_loopback_addresses(void) {
     return addresses;
 }
 
-muster_status mu_resolve(const char *host, mu_patience patience, mu_addresses *addresses) {
+muster_status mu_resolve(const char *host, mu_wait_limit limit, mu_addresses *addresses) {
     *addresses =
         mu_classify_name(host) == MU_LOCALHOST ? mu_loopback_addresses() : (mu_addresses){0};
     if (addresses->count > 0 || add_numeric(host, addresses))
@@ -112,7 +112,7 @@ muster_status mu_resolve(const char *host, mu_patience patience, mu_addresses *a
     job->references = 1;
     job->done_event = mu_event_open();
     snprintf(job->host, sizeof job->host, "%s", host);
-    muster_status status = await_lookup(job, patience, addresses);
+    muster_status status = await_lookup(job, limit, addresses);
     release_lookup(job);
     return status;
 }

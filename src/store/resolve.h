@@ -3,7 +3,7 @@
 #define MU_STORE_RESOLVE_H
 
 #include "base/socket.h"
-#include "store/patience.h"
+#include "store/wait_limit.h"
 
 enum { MU_MOST_ADDRESSES = 6 };
 
@@ -25,7 +25,7 @@ mu_addresses mu_loopback_addresses(void);
 
 /* Numbers and "localhost" cause no look-up. MUSTER_PENDING, with the reason as the last error,
  * means that the name does not resolve at present. */
-muster_status mu_resolve(const char *host, mu_patience patience, mu_addresses *addresses);
+muster_status mu_resolve(const char *host, mu_wait_limit limit, mu_addresses *addresses);
 
 /* The address of the interface with this name, or with an empty name that of the first one that
  * leads off the machine, or loopback if none does. `family` is preferred, not required. */

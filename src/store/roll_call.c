@@ -19,7 +19,7 @@ static muster_status call_rank_0(mu_rendezvous *rendezvous) {
     mu_buffer answer = {0};
     MU_TRY(mu_meeting_add(rendezvous, mu_key_of(rendezvous, "roll/calls"), 1, &count));
     muster_status status = mu_meeting_fetch(rendezvous, answer_key(rendezvous, count),
-                                            rendezvous->client->patience.deadline, &answer);
+                                            rendezvous->client->limit.deadline, &answer);
     if (status == MUSTER_OK && answer.length == sizeof rendezvous->session)
         memcpy(&rendezvous->session, answer.data, answer.length);
     mu_buffer_free(&answer);
@@ -68,7 +68,7 @@ muster_status mu_roll_call_answer(mu_rendezvous *rendezvous) {
         if (hearers >= rendezvous->place.size - 1)
             break;
         MU_TRY(mu_verdict_read(rendezvous, rendezvous->generation, NULL));
-        MU_TRY(mu_patience_pause(rendezvous->client->patience, since));
+        MU_TRY(mu_wait_limit_pause(rendezvous->client->limit, since));
     }
     mu_history_lock(series)->has_called_roll = true;
     mu_history_unlock();

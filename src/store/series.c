@@ -51,9 +51,9 @@ static bool is_first(const mu_turn *turn) {
     return node == &turns;
 }
 
-muster_status mu_turn_await(mu_turn *turn, mu_patience patience) {
+muster_status mu_turn_await(mu_turn *turn, mu_wait_limit limit) {
     for (int64_t since = mu_now(); turn->is_queued && !is_first(turn);)
-        MU_TRY(mu_patience_pause(patience, since));
+        MU_TRY(mu_wait_limit_pause(limit, since));
     return MUSTER_OK;
 }
 

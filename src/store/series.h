@@ -4,7 +4,7 @@
 #define MU_STORE_SERIES_H
 
 #include "base/list.h"
-#include "store/patience.h"
+#include "store/wait_limit.h"
 
 typedef struct mu_turn {
     mu_list link;
@@ -14,7 +14,7 @@ typedef struct mu_turn {
 
 void mu_turn_queue(mu_turn *turn, uint64_t series);
 /* Until the series' earlier turns have ended; MUSTER_PENDING at the deadline. */
-muster_status mu_turn_await(mu_turn *turn, mu_patience patience);
+muster_status mu_turn_await(mu_turn *turn, mu_wait_limit limit);
 /* Does nothing to a turn that is not queued. */
 void mu_turn_end(mu_turn *turn);
 

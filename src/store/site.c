@@ -12,7 +12,7 @@
 /* An address that swallows packets must not keep the next from being tried. */
 #define LONGEST_CONNECT (4 * MU_SECOND)
 /* How long a would-be host looks for a store on the port that it could not have. */
-#define TAKEN_PORT_PATIENCE (3 * MU_SECOND)
+#define TIME_FOR_TAKEN_PORT (3 * MU_SECOND)
 #define WARN_AFTER (30 * MU_SECOND)
 
 void mu_site_init(mu_site *site, const mu_endpoint *endpoint, const mu_settings *settings) {
@@ -47,25 +47,25 @@ void mu_site_close(mu_site *site) {
     site->hosted = NULL;
 }
 
-static muster_status resolve(mu_site *site, mu_patience patience) {
+static muster_status resolve(mu_site *site, mu_wait_limit limit) {
     if (site->endpoint.kind != MU_TCP_STORE || site->addresses.count > 0)
         return MUSTER_OK;
-    return mu_resolve(site->endpoint.name, patience, &site->addresses);
+    return mu_resolve(site->endpoint.name, limit, &site->addresses);
 }
 
-muster_status mu_site_host(mu_site *site, mu_patience patience) {
-    MU_TRY(resolve(site, patience));
+muster_status mu_site_host(mu_site *site, mu_wait_limit limit) {
+    MU_TRY(resolve(site, limit));
     return mu_hosted_open(&site->endpoint, &site->addresses, site->token, site->interface,
                           &site->hosted);
 }
 
-static int connect_tcp(const mu_site *site, mu_patience patience) {
+static int connect_tcp(const mu_site *site, mu_wait_limit limit) {
     int first_failure = 0;
     for (int i = 0; i < site->addresses.count; i++) {
         mu_address address = site->addresses.list[i];
         mu_address_set_port(&address, site->endpoint.port);
-        int64_t deadline = mu_patience_within(patience, LONGEST_CONNECT).deadline;
-        int fd = mu_tcp_connect(&address, deadline, patience.cancel_fd);
+        int64_t deadline = mu_wait_limit_within(limit, LONGEST_CONNECT).deadline;
+        int fd = mu_tcp_connect(&address, deadline, limit.cancel_fd);
         if (fd >= 0)
             return fd;
         first_failure = first_failure ? first_failure : errno;
@@ -74,16 +74,16 @@ static int connect_tcp(const mu_site *site, mu_patience patience) {
     return -1;
 }
 
-muster_status mu_site_dial(mu_site *site, mu_patience patience, mu_client **client) {
+muster_status mu_site_dial(mu_site *site, mu_wait_limit limit, mu_client **client) {
     const mu_endpoint *endpoint = &site->endpoint;
     if (endpoint->kind == MU_FILE_STORE) {
         if (site->file_hold < 0)
-            MU_TRY(mu_file_hold(endpoint, patience, &site->file_hold));
-        return mu_file_client_open(endpoint, patience, client);
+            MU_TRY(mu_file_hold(endpoint, limit, &site->file_hold));
+        return mu_file_client_open(endpoint, limit, client);
     }
-    MU_TRY(resolve(site, patience));
+    MU_TRY(resolve(site, limit));
     bool is_local = endpoint->kind == MU_LOCAL_STORE;
-    int fd = is_local ? mu_unix_connect(endpoint->name) : connect_tcp(site, patience);
+    int fd = is_local ? mu_unix_connect(endpoint->name) : connect_tcp(site, limit);
     if (fd < 0 && (errno == EMFILE || errno == ENFILE))
         return mu_error_errno(MUSTER_ERR_SYSTEM, "cannot connect to %s", endpoint->label);
     if (fd < 0)
@@ -92,21 +92,21 @@ muster_status mu_site_dial(mu_site *site, mu_patience patience, mu_client **clie
         mu_fd_close(&fd);
         return mu_error(MUSTER_ERR_RENDEZVOUS, "another user listens at %s", endpoint->label);
     }
-    return mu_socket_client_open(fd, endpoint, site->token, patience, client);
+    return mu_socket_client_open(fd, endpoint, site->token, limit, client);
 }
 
 /* The port may be held by a store, which is as good, or by one that is just closing. */
-static muster_status host_or_dial(mu_site *site, mu_patience patience, mu_client **client) {
-    MU_TRY(resolve(site, patience));
-    mu_patience brief = mu_patience_within(patience, TAKEN_PORT_PATIENCE);
+static muster_status host_or_dial(mu_site *site, mu_wait_limit limit, mu_client **client) {
+    MU_TRY(resolve(site, limit));
+    mu_wait_limit brief = mu_wait_limit_within(limit, TIME_FOR_TAKEN_PORT);
     for (int64_t since = mu_now();;) {
-        muster_status status = mu_site_host(site, patience);
+        muster_status status = mu_site_host(site, limit);
         if (status != MUSTER_PENDING)
-            return status == MUSTER_OK ? mu_site_dial(site, patience, client) : status;
+            return status == MUSTER_OK ? mu_site_dial(site, limit, client) : status;
         mu_saved_error obstacle = mu_error_save();
         status = mu_site_dial(site, brief, client);
         if (status == MUSTER_PENDING) {
-            status = mu_patience_pause(brief, since);
+            status = mu_wait_limit_pause(brief, since);
             if (status == MUSTER_OK)
                 continue;
         }
@@ -124,12 +124,12 @@ static muster_status not_found(const mu_site *site, int64_t since) {
                     waited, muster_last_error());
 }
 
-muster_status mu_site_connect(mu_site *site, bool may_host, mu_patience patience,
+muster_status mu_site_connect(mu_site *site, bool may_host, mu_wait_limit limit,
                               mu_client **client) {
     bool warned = false;
     for (int64_t since = mu_now();;) {
         bool hosts = may_host && !site->hosted && site->endpoint.kind != MU_FILE_STORE;
-        muster_status status = (hosts ? host_or_dial : mu_site_dial)(site, patience, client);
+        muster_status status = (hosts ? host_or_dial : mu_site_dial)(site, limit, client);
         if (status != MUSTER_PENDING)
             return status;
         if (!warned && mu_now() - since > WARN_AFTER) {
@@ -137,7 +137,7 @@ muster_status mu_site_connect(mu_site *site, bool may_host, mu_patience patience
             mu_log(MUSTER_LOG_WARN, "still waiting for the store at %s: %s", site->endpoint.label,
                    muster_last_error());
         }
-        status = mu_patience_pause(patience, since);
+        status = mu_wait_limit_pause(limit, since);
         if (status != MUSTER_OK)
             return status == MUSTER_PENDING ? not_found(site, since) : status;
     }

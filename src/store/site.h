@@ -26,12 +26,12 @@ void mu_site_leave(mu_site *site);
 void mu_site_close(mu_site *site);
 
 /* As mu_hosted_open. */
-muster_status mu_site_host(mu_site *site, mu_patience patience);
+muster_status mu_site_host(mu_site *site, mu_wait_limit limit);
 /* One attempt. MUSTER_PENDING, with the reason as the last error, means that another may do. After
  * its first success it only reads the site, so threads may share that. */
-muster_status mu_site_dial(mu_site *site, mu_patience patience, mu_client **client);
+muster_status mu_site_dial(mu_site *site, mu_wait_limit limit, mu_client **client);
 /* Waits for the store to appear or, with `may_host`, hosts it unless somebody does. */
-muster_status mu_site_connect(mu_site *site, bool may_host, mu_patience patience,
+muster_status mu_site_connect(mu_site *site, bool may_host, mu_wait_limit limit,
                               mu_client **client);
 
 /* That of a public handle. */

@@ -53,17 +53,17 @@ static muster_status break_by_junk(mu_client *client) {
 
 static muster_status send_request(mu_client *client) {
     mu_buffer *request = &self(client)->request;
-    mu_patience patience = client->patience;
+    mu_wait_limit limit = client->limit;
     muster_status status = request->failed ? mu_out_of_memory() : MUSTER_OK;
     if (status == MUSTER_OK && !mu_socket_send(client->fd, request->data, request->length,
-                                               patience.deadline, patience.cancel_fd))
+                                               limit.deadline, limit.cancel_fd))
         status = break_by_errno(client);
     mu_buffer_free(request);
     return status;
 }
 
 static bool await_reply(mu_client *client) {
-    if (mu_socket_wait(client->fd, POLLIN, client->patience.deadline, client->patience.cancel_fd))
+    if (mu_socket_wait(client->fd, POLLIN, client->limit.deadline, client->limit.cancel_fd))
         return true;
     int cause = errno;
     bool came = mu_socket_wait(client->fd, POLLIN, mu_now() + GRACE, -1);
@@ -221,14 +221,14 @@ static muster_status cancel_wait(mu_client *client) {
     MU_TRY(receive(client, &reply, 1));
     if (reply == MU_STORE_READY)
         return expect(client, &(uint8_t){MU_STORE_CANCELLED}, 1);
-    return mu_patience_is_cancelled(client->patience) ? mu_cancelled() : MUSTER_PENDING;
+    return mu_wait_limit_is_cancelled(client->limit) ? mu_cancelled() : MUSTER_PENDING;
 }
 
 static muster_status wait_for(mu_client *client, mu_keys keys, int64_t until) {
     for (size_t first = 0; first < keys.count; first += KEYS_AT_ONCE) {
         put_list(client, MU_STORE_WAIT, piece_at(keys, first), NULL);
         MU_TRY(send_request(client));
-        if (mu_socket_wait(client->fd, POLLIN, until, client->patience.cancel_fd))
+        if (mu_socket_wait(client->fd, POLLIN, until, client->limit.cancel_fd))
             MU_TRY(expect(client, &(uint8_t){MU_STORE_READY}, 1));
         else
             MU_TRY(cancel_wait(client));
@@ -270,7 +270,7 @@ static muster_status greet(mu_client *client, const char *token) {
 }
 
 muster_status mu_socket_client_open(int fd, const mu_endpoint *endpoint, const char *token,
-                                    mu_patience patience, mu_client **opened) {
+                                    mu_wait_limit limit, mu_client **opened) {
     static const mu_client_calls calls = {set,   add,      compare_set, remove_key,
                                           check, wait_for, get,         close_client};
     socket_client *socket = calloc(1, sizeof *socket);
@@ -279,8 +279,7 @@ muster_status mu_socket_client_open(int fd, const mu_endpoint *endpoint, const c
         return mu_out_of_memory();
     }
     mu_client *client = &socket->base;
-    *client =
-        (mu_client){.calls = &calls, .patience = patience, .label = endpoint->label, .fd = fd};
+    *client = (mu_client){.calls = &calls, .limit = limit, .label = endpoint->label, .fd = fd};
     muster_status status = greet(client, token);
     if (status == MUSTER_ERR_TIMEOUT || client->is_lost)
         status = mu_error(MUSTER_PENDING, "what listens there %s, so it may be no store",

@@ -58,8 +58,8 @@ static muster_status keep_if(muster_status status, muster_store **store) {
     return status == MUSTER_PENDING ? MUSTER_ERR_RENDEZVOUS : status;
 }
 
-static mu_patience patience_of(const muster_store *store) {
-    return (mu_patience){.deadline = mu_deadline_in(store->timeout_ms), .cancel_fd = -1};
+static mu_wait_limit limit_of(const muster_store *store) {
+    return (mu_wait_limit){.deadline = mu_deadline_in(store->timeout_ms), .cancel_fd = -1};
 }
 
 muster_status muster_store_serve(const char *address, muster_store **store) {
@@ -67,7 +67,7 @@ muster_status muster_store_serve(const char *address, muster_store **store) {
     mu_site *site = &(*store)->site;
     if (site->endpoint.kind != MU_TCP_STORE)
         return keep_if(mu_refuse_text("the address to serve", "tcp://host:port", address), store);
-    return keep_if(mu_site_host(site, patience_of(*store)), store);
+    return keep_if(mu_site_host(site, limit_of(*store)), store);
 }
 
 muster_status muster_store_connect(const char *address, int64_t timeout_ms, muster_store **store) {
@@ -75,7 +75,7 @@ muster_status muster_store_connect(const char *address, int64_t timeout_ms, must
     mu_site *site = &(*store)->site;
     if (site->endpoint.kind == MU_TCP_STORE && site->endpoint.port == 0)
         return keep_if(mu_refuse_text("the port to connect to", "above 0", address), store);
-    return keep_if(mu_site_connect(site, false, patience_of(*store), &(*store)->idle), store);
+    return keep_if(mu_site_connect(site, false, limit_of(*store), &(*store)->idle), store);
 }
 
 int muster_store_port(const muster_store *store) {
@@ -157,10 +157,10 @@ static muster_status borrow(muster_store *store, mu_client **client) {
         store->idle = (*client)->next_idle;
     mu_lock_drop(&store->lock);
     if (*client) {
-        (*client)->patience = patience_of(store);
+        (*client)->limit = limit_of(store);
         return MUSTER_OK;
     }
-    muster_status status = mu_site_dial(&store->site, patience_of(store), client);
+    muster_status status = mu_site_dial(&store->site, limit_of(store), client);
     if (status != MUSTER_PENDING)
         return status;
     return mu_error(MUSTER_ERR_RENDEZVOUS, "lost the store at %s: %s", store->site.endpoint.label,
@@ -215,9 +215,9 @@ static muster_status hand_over(call *made, muster_status status, void **value, s
 /* The time spent waiting for keys does not count against the store's own deadline. */
 static muster_status await_keys(call *made, int64_t wait_ms) {
     mu_client *client = made->client;
-    int64_t until = wait_ms < 0 ? client->patience.deadline : mu_deadline_in(wait_ms);
+    int64_t until = wait_ms < 0 ? client->limit.deadline : mu_deadline_in(wait_ms);
     muster_status status = client->calls->wait(client, made->keys, until);
-    client->patience = patience_of(made->store);
+    client->limit = limit_of(made->store);
     if (status != MUSTER_PENDING || wait_ms >= 0)
         return status;
     char key[MU_STORE_LABEL_CAPACITY];

@@ -5,8 +5,8 @@
 
 #include <stdio.h>
 
-muster_status mu_torch_job_check_in(mu_rendezvous *rendezvous, mu_patience patience) {
-    muster_status status = mu_meeting_connect(rendezvous, patience);
+muster_status mu_torch_job_check_in(mu_rendezvous *rendezvous, mu_wait_limit limit) {
+    muster_status status = mu_meeting_connect(rendezvous, limit);
     if (status != MUSTER_OK)
         return mu_meeting_blame_host(rendezvous, status);
     /* A PyTorch rank that hosts the store waits for this count. The key has no leading slash. */
@@ -15,8 +15,7 @@ muster_status mu_torch_job_check_in(mu_rendezvous *rendezvous, mu_patience patie
 
 static muster_status fetch_id(mu_client *client, const char *key, void *id, size_t length) {
     mu_buffer value = {0};
-    muster_status status =
-        mu_client_fetch(client, MU_ONE_KEY(key), client->patience.deadline, &value);
+    muster_status status = mu_client_fetch(client, MU_ONE_KEY(key), client->limit.deadline, &value);
     if (status == MUSTER_OK && value.length != sizeof(uint64_t) + length)
         status = mu_error(MUSTER_ERR_RENDEZVOUS, "the store's key %s holds no NCCL id", key);
     if (status == MUSTER_OK)
@@ -26,11 +25,11 @@ static muster_status fetch_id(mu_client *client, const char *key, void *id, size
 }
 
 muster_status mu_torch_job_share_id(mu_rendezvous *rendezvous, const char *name, bool writes,
-                                    void *id, size_t length, mu_patience patience) {
+                                    void *id, size_t length, mu_wait_limit limit) {
     mu_client *client = NULL;
     mu_key key;
     snprintf(key.text, sizeof key.text, "/default_pg/0//cuda//%s", name);
-    muster_status status = mu_site_dial(&rendezvous->site, patience, &client);
+    muster_status status = mu_site_dial(&rendezvous->site, limit, &client);
     if (status == MUSTER_OK && writes)
         status = client->calls->set(client, MU_ONE_KEY(key.text), (mu_bytes){id, length});
     else if (status == MUSTER_OK)

@@ -5,10 +5,10 @@
 #include "store/rendezvous.h"
 
 /* Hosts or reaches the store, and is counted among the job's ranks. */
-muster_status mu_torch_job_check_in(mu_rendezvous *rendezvous, mu_patience patience);
+muster_status mu_torch_job_check_in(mu_rendezvous *rendezvous, mu_wait_limit limit);
 /* After that, from any thread: writes or awaits the id of the default group's communicator that
  * PyTorch calls `name`. */
 muster_status mu_torch_job_share_id(mu_rendezvous *rendezvous, const char *name, bool writes,
-                                    void *id, size_t length, mu_patience patience);
+                                    void *id, size_t length, mu_wait_limit limit);
 
 #endif

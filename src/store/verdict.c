@@ -22,7 +22,7 @@ static bool begin_telling(mu_rendezvous *rendezvous) {
     mu_client *client = rendezvous->client;
     if (!client || client->is_broken)
         return false;
-    client->patience = mu_patience_for(TELLING_TIME);
+    client->limit = mu_wait_limit_for(TELLING_TIME);
     return true;
 }
 
@@ -101,7 +101,7 @@ static muster_status learn_missing(mu_rendezvous *rendezvous, mu_text *missing) 
     }
     mu_buffer counted = {0};
     muster_status status =
-        mu_meeting_fetch(rendezvous, key, rendezvous->client->patience.deadline, &counted);
+        mu_meeting_fetch(rendezvous, key, rendezvous->client->limit.deadline, &counted);
     if (status == MUSTER_OK)
         mu_text_add(missing, "%.*s", (int)counted.length, counted.data);
     mu_buffer_free(&counted);

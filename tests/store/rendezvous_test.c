@@ -1,4 +1,4 @@
-/* The rendezvous alone, with cards that are process ids. */
+/* The rendezvous alone, with infos that are process ids. */
 #include "base/clock.h"
 #include "store/rendezvous.h"
 #include "support/job.h"
@@ -12,22 +12,22 @@
 
 enum { PATIENT_MS = 60000, BRIEF_MS = 1000 };
 
-typedef struct card {
+typedef struct info {
     int pid;
     int rank;
     int label;
-} card;
+} info;
 
 typedef struct opening {
     mu_rendezvous *rendezvous;
     mu_place place;
     int label;
     int64_t timeout_ms;
-    card cards[8];
+    info infos[8];
 } opening;
 
-static mu_patience patience_of(int64_t ms) {
-    return (mu_patience){.deadline = mu_deadline_in(ms), .cancel_fd = -1};
+static mu_wait_limit limit_of(int64_t ms) {
+    return (mu_wait_limit){.deadline = mu_deadline_in(ms), .cancel_fd = -1};
 }
 
 static bool is_never_held(const void *other) {
@@ -44,21 +44,21 @@ static opening begin(const muster_options *options, bool joiner, int label) {
 }
 
 static muster_status meet(opening *own) {
-    mu_patience patience = patience_of(own->timeout_ms);
+    mu_wait_limit limit = limit_of(own->timeout_ms);
     mu_address local;
-    card mine = {getpid(), own->place.rank, own->label};
-    int wanted[MU_LENGTH(own->cards)];
-    mu_exchange exchange = {&mine, sizeof mine, wanted, 0, own->cards, is_never_held};
+    info mine = {getpid(), own->place.rank, own->label};
+    int wanted[MU_LENGTH(own->infos)];
+    mu_exchange exchange = {&mine, sizeof mine, wanted, 0, own->infos, is_never_held};
     for (int rank = 0; rank < own->place.size; rank++) {
         if (rank != own->place.rank)
             wanted[exchange.wanted_count++] = rank;
     }
-    muster_status status = mu_rendezvous_reach(own->rendezvous, patience, &local);
+    muster_status status = mu_rendezvous_reach(own->rendezvous, limit, &local);
     if (status == MUSTER_OK)
-        status = mu_rendezvous_exchange(own->rendezvous, &exchange, patience);
+        status = mu_rendezvous_exchange(own->rendezvous, &exchange, limit);
     for (int i = 0; status == MUSTER_OK && i < exchange.wanted_count; i++) {
-        CHECK_EQ(own->cards[i].rank, wanted[i]);
-        CHECK_EQ(own->cards[i].label, own->label);
+        CHECK_EQ(own->infos[i].rank, wanted[i]);
+        CHECK_EQ(own->infos[i].label, own->label);
     }
     return status;
 }
@@ -121,7 +121,7 @@ RANKS_TEST(a_rank_that_gave_up_before_the_store_was_there_catches_up, 2) {
         mu_rendezvous_leave(first.rendezvous);
     job_sync();
     if (rank == 0) {
-        CHECK_OK(mu_rendezvous_reach(first.rendezvous, patience_of(PATIENT_MS), &(mu_address){0}));
+        CHECK_OK(mu_rendezvous_reach(first.rendezvous, limit_of(PATIENT_MS), &(mu_address){0}));
         mu_rendezvous_leave(first.rendezvous);
     }
     job_sync();
@@ -132,7 +132,7 @@ RANKS_TEST(a_rank_that_gave_up_before_the_store_was_there_catches_up, 2) {
 RANKS_TEST(a_failure_reaches_the_ranks_that_wait, 4) {
     opening own = begin(NULL, false, 0);
     mu_address local;
-    CHECK_OK(mu_rendezvous_reach(own.rendezvous, patience_of(PATIENT_MS), &local));
+    CHECK_OK(mu_rendezvous_reach(own.rendezvous, limit_of(PATIENT_MS), &local));
     job_sync();
     if (rank == 2)
         CHECK_ERROR(mu_rendezvous_fail(own.rendezvous, MUSTER_ERR_DEVICE, "rank 2 has no GPU"),
@@ -149,7 +149,7 @@ RANKS_TEST(a_failure_reaches_the_ranks_that_wait, 4) {
 
 RANKS_TEST(a_frozen_store_is_blamed_on_the_rank_0_that_hosts_it, 2) {
     opening own = begin(NULL, false, 0);
-    CHECK_OK(mu_rendezvous_reach(own.rendezvous, patience_of(PATIENT_MS), &(mu_address){0}));
+    CHECK_OK(mu_rendezvous_reach(own.rendezvous, limit_of(PATIENT_MS), &(mu_address){0}));
     job_sync();
     if (rank == 0)
         job_raise(SIGSTOP);
@@ -160,24 +160,24 @@ RANKS_TEST(a_frozen_store_is_blamed_on_the_rank_0_that_hosts_it, 2) {
 
 static void apply_to_join(int rank) {
     opening own = begin(NULL, true, 0);
-    card mine = {getpid(), rank, 0};
+    info mine = {getpid(), rank, 0};
     void *answer = NULL;
     size_t size = 0;
-    CHECK_OK(mu_rendezvous_apply(own.rendezvous, &mine, sizeof mine, patience_of(PATIENT_MS),
-                                 &answer, &size));
+    CHECK_OK(mu_rendezvous_apply(own.rendezvous, &mine, sizeof mine, limit_of(PATIENT_MS), &answer,
+                                 &size));
     CHECK(size == sizeof mine && memcmp(answer, &mine, size) == 0);
     free(answer);
     end(&own);
 }
 
 static void echo_application(mu_rendezvous *rendezvous) {
-    card theirs;
+    info theirs;
     int64_t ticket = 0;
-    mu_patience patience = patience_of(PATIENT_MS);
-    CHECK_OK(mu_rendezvous_take_application(rendezvous, patience, true, &theirs, sizeof theirs,
-                                            &ticket));
+    mu_wait_limit limit = limit_of(PATIENT_MS);
+    CHECK_OK(
+        mu_rendezvous_take_application(rendezvous, limit, true, &theirs, sizeof theirs, &ticket));
     CHECK_EQ(theirs.label, 0);
-    CHECK_OK(mu_rendezvous_answer(rendezvous, ticket, &theirs, sizeof theirs, patience));
+    CHECK_OK(mu_rendezvous_answer(rendezvous, ticket, &theirs, sizeof theirs, limit));
 }
 
 RANKS_TEST(a_growing_group_hosts_the_store_anew_for_its_joiners, 4) {
@@ -207,8 +207,8 @@ RANKS_TEST(a_withdrawn_application_is_passed_over, 2) {
     mu_rendezvous_leave(own.rendezvous);
     if (rank == 1) {
         opening early = begin(NULL, true, 0);
-        CHECK_ERROR(mu_rendezvous_apply(early.rendezvous, &(card){.label = 1}, sizeof(card),
-                                        patience_of(BRIEF_MS), &(void *){NULL}, &(size_t){0}),
+        CHECK_ERROR(mu_rendezvous_apply(early.rendezvous, &(info){.label = 1}, sizeof(info),
+                                        limit_of(BRIEF_MS), &(void *){NULL}, &(size_t){0}),
                     MUSTER_ERR_TIMEOUT, "no group of this name grew");
         end(&early);
     }

@@ -127,7 +127,7 @@ static void check_reaches_from(const char *rendezvous, const char *expected, con
     CHECK_OK(mu_settings_read(&settings));
     CHECK_OK(mu_rendezvous_create(MUSTER_OPTIONS(.rendezvous = rendezvous, .world_size = 2),
                                   &settings, false, &meeting, &(mu_place){0}));
-    CHECK_OK(mu_rendezvous_reach(meeting, mu_patience_for(60 * MU_SECOND), &own));
+    CHECK_OK(mu_rendezvous_reach(meeting, mu_wait_limit_for(60 * MU_SECOND), &own));
     mu_text_add_address(&text, &own);
     CHECK_TEXT(storage, expected);
     if (served)

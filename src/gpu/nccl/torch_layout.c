@@ -41,8 +41,8 @@ static muster_status connect_lane(mu_lane *lane) {
         lane->connection->other_end = 1 - rank;
     }
     /* A lane is made only for a pending operation, whose deadline fails the group. */
-    mu_patience until_failure = {.deadline = MU_NEVER,
-                                 .cancel_fd = mu_health_failure_fd(gpu->health)};
+    mu_wait_limit until_failure = {.deadline = MU_NEVER,
+                                   .cancel_fd = mu_health_failure_fd(gpu->health)};
     if (rank == 0)
         MU_TRY(MU_NCCL(mu_nccl_of(gpu), ncclGetUniqueId, &id));
     MU_TRY(
@@ -78,8 +78,8 @@ const mu_layout *mu_torch_layout_of(const mu_ledger *ledger) {
     return ledger->peers == MU_EAGER_TORCH_PEERS ? &eager : &lazy;
 }
 
-muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_patience patience) {
-    MU_TRY(mu_torch_job_check_in(rendezvous, patience));
+muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_wait_limit limit) {
+    MU_TRY(mu_torch_job_check_in(rendezvous, limit));
     gpu->layout_state = mu_rendezvous_retain(rendezvous);
     return mu_gpu_connect(gpu, mu_nccl_group_prepare);
 }
