@@ -301,7 +301,8 @@ static bool finish_change(sim_actor *actor) {
         return recover(actor);
     if (actor->step == SIM_GROW) {
         world.result.grows++;
-        return move_to(actor, grown_group(member, (void *)joiners->data, (int)(joiners->length / sizeof(mu_peer_info))));
+        return move_to(actor, grown_group(member, (void *)joiners->data,
+                                          (int)(joiners->length / sizeof(mu_peer_info))));
     }
     int color = actor->choice.color;
     int count = mu_split_members(actor->choices, control->size, color, world.ranks);
@@ -318,8 +319,8 @@ static bool finish_change(sim_actor *actor) {
 static bool seek_admission(sim_actor *actor) {
     actor->member = create_child(actor, actor->welcome);
     actor->call_ends_ns = now_of(actor) + world.timeout_ns;
-    mu_change_await_admission(&actor->member->control, actor->welcome->size - actor->welcome->joiners,
-                              actor->call_ends_ns);
+    mu_change_await_admission(&actor->member->control,
+                              actor->welcome->size - actor->welcome->joiners, actor->call_ends_ns);
     return enter(actor, SIM_JOINING);
 }
 
