@@ -5,6 +5,7 @@ then vote that their gradients are good, and `update` applies them without commu
 rank has updated, every survivor can, and otherwise none has anything large to undo.
 """
 
+import array
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class _Run:
         self.copy: Copy | None = self.things.set_aside(None)  # None while the state is in use
         self.before_step: Any = None
         self.has_good_gradients = self.is_updating = False
-        self.ballot = torch.zeros(1, dtype=torch.int32)
+        self.ballot = array.array("i", [0])  # which is posted sooner than a tensor
         self.job = _regroup.Job.open()
         self.roster = self.job.roster
 
@@ -75,9 +76,9 @@ class _Run:
 
     def _vote(self, wants_more: bool) -> bool:
         """Returns once every rank's data is good, with whether any has heard of a newcomer."""
-        self.ballot.fill_(wants_more and self.roster.group.joiners() > 0)
+        self.ballot[0] = wants_more and self.roster.group.joiners() > 0
         self.roster.group.all_reduce(self.ballot, op="max")
-        return bool(self.ballot)
+        return bool(self.ballot[0])
 
     def _flush(self) -> None:
         for backend in _regroup.all_backends():
