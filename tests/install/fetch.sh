@@ -9,5 +9,5 @@ git -C "$root" ls-files -z --cached --others --exclude-standard |
 as_user sh -c 'cd muster && git init -q -b main && git add . &&
                git -c user.name=test -c user.email=test@localhost commit -qm test'
 
-CC=clang CXX=clang++ build_and_run_project -DMUSTER_URL="file://$scratch/muster" -DMUSTER_WERROR=ON
+CC=clang CXX=clang++ CFLAGS=-O0 build_and_run_project -DMUSTER_URL="file://$scratch/muster" -DMUSTER_WERROR=ON
 echo "FetchContent works."
