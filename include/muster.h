@@ -411,6 +411,35 @@ muster_status muster_coalesce(muster_group *group, const muster_collective *coll
 muster_status muster_buffer_register(muster_group *group, void *data, size_t bytes);
 muster_status muster_buffer_deregister(muster_group *group, void *data);
 
+/* ---- Giving GPU memory back ---- */
+
+/* A collective. Waits for the group's earlier device operations, and then gives back its
+ * communicators, staging and streams; it is done when every rank has. Freeing waits for all work on
+ * the device. Until the group has resumed, calls on device memory and muster_buffer_register are
+ * MUSTER_ERR_INVALID. Host buffers work, deaths are noticed, and the group may be split, shrunk,
+ * grown or closed; its children are not suspended. Registered buffers stay registered.
+ * CUDA graphs stay valid, but must not be replayed meanwhile. What they use is kept, unless NCCL
+ * can suspend it (from 2.29.7).
+ * Of `call`, which may be NULL, only `work` and `timeout_ms` may be set. Suspend and resume are
+ * refused while one of them is pending, and with PyTorch's ranks. In a CPU group, or one that is
+ * suspended already, the ranks only meet. */
+muster_status muster_group_suspend(muster_group *group, const muster_call *call);
+/* A collective, with the same `call`. Once it is done, the group takes device memory again. In a
+ * group that is not suspended, the ranks only meet. */
+muster_status muster_group_resume(muster_group *group, const muster_call *call);
+/* Not 0 from a GPU group's call of suspend until its resume is done. */
+int muster_group_is_suspended(muster_group *group);
+/* These two suspend or resume every open GPU group of the process side by side, bar those with
+ * PyTorch's ranks. The other ranks of each group must do the same to it. A group that fails does
+ * not stop the rest, and the first error is returned. */
+muster_status muster_suspend_all(void);
+muster_status muster_resume_all(void);
+/* On a shared GPU, memory that this rank has sent from and then freed stays taken until the peers
+ * unmap it, which they do by themselves a little later. This has them do it now, and returns once
+ * the memory is back on the GPU. They make no call, but first finish their queued GPU work.
+ * MUSTER_PENDING if wait_ms runs out first. Other groups have nothing to wait for. */
+muster_status muster_group_reclaim(muster_group *group, int64_t wait_ms);
+
 /* ---- Shared buffers ---- */
 
 /* Zeroed host memory, aligned to a page, that the other ranks of the machine read in place where
@@ -433,8 +462,9 @@ muster_status muster_work_wait(muster_work *work, int64_t wait_ms);
 muster_status muster_work_wait_any(muster_work *const *works, size_t count, int64_t wait_ms,
                                    size_t *index);
 /* Orders the stream's later work after the operation, without waiting for the GPU. It does wait
- * until the operation is on a stream, which takes the peer on first contact or a shared GPU, and
- * until earlier calls are too or it has run. For host buffers it waits for the operation. */
+ * until the operation is on a stream, and until earlier calls are too or it has run. That takes the
+ * peer on first contact; on a shared GPU it always does, bar a send of up to 32 KiB, of which 64
+ * are buffered for each peer. For host buffers it waits for the operation. */
 muster_status muster_work_wait_stream(muster_work *work, void *stream);
 /* Only the waiting of muster_work_wait_stream; MUSTER_PENDING if wait_ms runs out first. */
 muster_status muster_work_wait_queued(muster_work *work, int64_t wait_ms);
