@@ -59,7 +59,11 @@ class ObjectOperations(Operations):
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """Objects and arrays never match each other, whatever their tags."""
+        """Sends a pickle of the object. Objects never match `recv` or `peek`, whatever the tag.
+
+        The tag must be below 2**30. Unpickling runs whatever code the sender chooses, so all the
+        calls on objects trust every rank. Each takes up to two steps, and `timeout` bounds each.
+        """
         data = _dump(value)
         own_tag = _TAGS + next(_long_pickles) % (_TAGS - 1)
         first = _HEADER.pack(len(data), self.rank, own_tag)
@@ -97,11 +101,11 @@ class ObjectOperations(Operations):
         return source, pickle.loads(data)
 
     def recv_object(self, peer: int | None, *, tag: int = 0, timeout: float | None = None) -> Any:
-        """With `peer` None, from any rank."""
+        """Returns the next object from `peer`, or from any rank if `peer` is None."""
         return self._recv_object(ANY_RANK if peer is None else peer, tag, timeout)[1]
 
     def recv_any_object(self, *, tag: int = 0, timeout: float | None = None) -> tuple[int, Any]:
-        """From any rank: the sender, and the object."""
+        """Receives an object from any rank, and returns the sender and the object."""
         return self._recv_object(ANY_RANK, tag, timeout)
 
     # ---- Collectives: first the pickles' lengths, and then the pickles ----
@@ -114,7 +118,7 @@ class ObjectOperations(Operations):
         return b"".join(pickles), _lengths([len(data) for data in pickles])
 
     def broadcast_object(self, value: object, root: int, *, timeout: float | None = None) -> Any:
-        """The root's object. Every rank gets a copy, the root too."""
+        """Returns a copy of the root's object on every rank, the root included."""
         data: bytes | bytearray = _dump(value) if root == self.rank else b""
         first = bytearray(_LENGTH_AND_SHORT.pack(len(data), data))
         with AbortIfInterrupted(self._handle):
@@ -136,12 +140,13 @@ class ObjectOperations(Operations):
         return [] if whole is None else _load_each(whole, lengths)
 
     def all_gather_object(self, value: object, *, timeout: float | None = None) -> list[Any]:
+        """Returns every rank's object, in rank order."""
         return self._gather_objects(value, None, timeout)
 
     def gather_object(
         self, value: object, root: int, *, timeout: float | None = None
     ) -> list[Any] | None:
-        """Each rank's object on the root, and None elsewhere."""
+        """Returns every rank's object on the root, in rank order, and None elsewhere."""
         if not 0 <= root < self.size:
             raise Error(f"the root is rank {root}, but the group has ranks 0 to {self.size - 1}")
         return self._gather_objects(value, root, timeout) or None
@@ -153,13 +158,13 @@ class ObjectOperations(Operations):
         *,
         timeout: float | None = None,
     ) -> Any:
-        """Every rank folds all the objects with `op`, in rank order."""
+        """Returns all ranks' objects combined with `op`, in rank order."""
         return functools.reduce(op, self.all_gather_object(value, timeout=timeout))
 
     def scatter_object(
         self, values: Sequence[object] | None, root: int, *, timeout: float | None = None
     ) -> Any:
-        """This rank's item of the root's list."""
+        """Returns this rank's item of the root's list."""
         whole, lengths = (
             self._dump_each(values) if root == self.rank else (None, _lengths([0] * self.size))
         )
@@ -172,7 +177,7 @@ class ObjectOperations(Operations):
     def all_to_all_object(
         self, values: Sequence[object], *, timeout: float | None = None
     ) -> list[Any]:
-        """values[r] goes to rank r, and item r of the result comes from it."""
+        """Sends `values[r]` to rank r. Item r of the result comes from rank r."""
         (data, sent), due = self._dump_each(values), _lengths([0] * self.size)
         with AbortIfInterrupted(self._handle):
             self.all_to_all(sent, due, timeout=timeout)

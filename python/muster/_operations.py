@@ -20,7 +20,7 @@ Entry = tuple[Array, int] | tuple[Array, int, int]
 
 @dataclass(frozen=True)
 class Message:
-    """What has been sent, and has yet to be received."""
+    """A message that has been sent and not yet received, as `Group.peek` describes it."""
 
     source: int
     tag: int
@@ -114,6 +114,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Sends the array to `peer`, whose receive must name the same tag, count and type."""
         if wait and not stream and timeout is None:
             begun = self._handle.quick.run(SEND, array, None, peer, tag)
             if begun:
@@ -132,7 +133,11 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """None is any peer, or any tag. The work tells the `source`, `tag` and `count`."""
+        """Receives into the array. None as `peer` or `tag` matches any.
+
+        With `accept_fewer` the message may be shorter than the array. The returned work has the
+        message's `source`, `tag` and `count`.
+        """
         is_exact = not accept_fewer and not stream and timeout is None
         if wait and is_exact and peer is not None and tag is not None:
             begun = self._handle.quick.run(RECV, array, None, peer, tag)
@@ -155,13 +160,19 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """Transfers that progress together. Each is (array, peer) or (array, peer, tag)."""
+        """Posts transfers that progress together, so that ranks can send to each other safely.
+
+        Each entry is `(array, peer)` or `(array, peer, tag)`.
+        """
         return self._post_batch(sends, recvs, Manner(stream, wait, timeout))
 
     def peek(
         self, peer: int | None = None, *, tag: int | None = 0, timeout: float | None = None
     ) -> Message | None:
-        """Tells what such a recv would get. None if nothing has come within `timeout` seconds."""
+        """Describes the message that `recv` would get, without receiving it.
+
+        Returns None if nothing has come within `timeout` seconds.
+        """
         handle, found = self._handle, Envelope()
         wanted = (
             c_integer(ANY_RANK if peer is None else peer),
@@ -185,6 +196,7 @@ class Operations:
     # ---- Collectives ----
 
     def barrier(self, *, wait: bool = True, timeout: float | None = None) -> Work:
+        """Waits until every rank has called it. It runs on the host, even in a GPU group."""
         if wait and timeout is None:
             begun = self._handle.quick.run(BARRIER, None, None, 0, 0)
             if begun:
@@ -200,6 +212,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Copies the root's array to every other rank's."""
         if wait and not stream and timeout is None and not self._handle.packed:
             begun = self._handle.quick.run(BROADCAST, array, None, root, 0)
             if begun:
@@ -217,7 +230,10 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """In place, unless `out` is given."""
+        """Combines all ranks' arrays element by element. In place, unless `out` is given.
+
+        `op` is "sum", "prod", "min", "max", "avg", "band", "bor", "bxor", "minloc" or "maxloc".
+        """
         if wait and not stream and timeout is None and not self._handle.packed:
             begun = self._handle.quick.run(
                 ALL_REDUCE, array, array if out is None else out, OP_NUMBERS.get(op, -1), 0
@@ -237,7 +253,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """In place on the root."""
+        """Like `all_reduce`, but only the root gets the result, in its own array."""
         arrays = (array, array if root == self.rank else None)
         return self._post_even("reduce", arrays, (1, 1), Manner(stream, wait, timeout), op, root)
 
@@ -251,7 +267,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """Rank r gets the reduction over ranks 0 to r."""
+        """Gives rank r the reduction over ranks 0 to r. In place, unless `out` is given."""
         arrays = (array, array if out is None else out)
         return self._post_even("scan", arrays, (1, 1), Manner(stream, wait, timeout), op)
 
@@ -265,7 +281,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """The same over ranks 0 to r - 1. Rank 0's output is left as it is."""
+        """Like `scan`, over ranks 0 to r - 1. Rank 0's output is left as it is."""
         arrays = (array, array if out is None else out)
         return self._post_even("exclusive_scan", arrays, (1, 1), Manner(stream, wait, timeout), op)
 
@@ -279,6 +295,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Reduces `array`, which has an equal block for each rank. Rank r gets block r."""
         manner = Manner(stream, wait, timeout)
         return self._post_even("reduce_scatter", (array, out), (self.size, 1), manner, op)
 
@@ -291,6 +308,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Copies rank r's array to block r of every rank's `out`."""
         manner = Manner(stream, wait, timeout)
         return self._post_even("all_gather", (array, out), (1, self.size), manner)
 
@@ -304,7 +322,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """Only the root needs `out`."""
+        """Copies rank r's array to block r of the root's `out`. The others may pass None."""
         manner = Manner(stream, wait, timeout)
         return self._post_even("gather", (array, out), (1, self.size), manner, root=root)
 
@@ -318,7 +336,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """Only the root needs `array`."""
+        """Copies block r of the root's array to rank r's `out`. The others may pass None."""
         manner = Manner(stream, wait, timeout)
         return self._post_even("scatter", (array, out), (self.size, 1), manner, root=root)
 
@@ -331,6 +349,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Copies block r of rank s's array to block s of rank r's `out`, for all r and s."""
         manner = Manner(stream, wait, timeout)
         return self._post_even("all_to_all", (array, out), (self.size, self.size), manner)
 
@@ -347,6 +366,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Like `reduce_scatter`, with blocks of `counts` elements. All pass the same list."""
         manner = Manner(stream, wait, timeout)
         return self._post_uneven("reduce_scatter_v", (array, out), counts, manner, op)
 
@@ -360,6 +380,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Like `all_gather`, with blocks of `counts` elements. All ranks pass the same list."""
         manner = Manner(stream, wait, timeout)
         return self._post_uneven("all_gather_v", (array, out), counts, manner)
 
@@ -374,6 +395,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Like `gather`, with blocks of `counts` elements. All ranks pass the same list."""
         manner = Manner(stream, wait, timeout)
         return self._post_uneven("gather_v", (array, out), counts, manner, root=root)
 
@@ -388,6 +410,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
+        """Like `scatter`, with blocks of `counts` elements. All ranks pass the same list."""
         manner = Manner(stream, wait, timeout)
         return self._post_uneven("scatter_v", (array, out), counts, manner, root=root)
 
@@ -402,7 +425,7 @@ class Operations:
         wait: bool = True,
         timeout: float | None = None,
     ) -> Work:
-        """in_counts[r] elements go to rank r, and out_counts[r] come from it."""
+        """Sends `in_counts[r]` elements to rank r, and receives `out_counts[r]` from it."""
         name = "all_to_all_v"
         sides = sides_of(name, array, out, stream)
         first = sides.given[0]

@@ -12,7 +12,10 @@ from ._library import Error, c_integer, check, library
 
 
 def alloc(size: int) -> memoryview:
-    """`size` zeroed bytes. They are freed once no view and no pending operation uses them."""
+    """Returns `size` zeroed bytes that the other ranks of the machine can read in place.
+
+    They are freed once no view and no pending operation uses them.
+    """
     if c_integer(size, 64) < 0:
         raise Error(f"cannot allocate {size} bytes")
     address = ctypes.c_void_p()
@@ -23,7 +26,7 @@ def alloc(size: int) -> memoryview:
 
 
 def empty(shape: int | Sequence[int], dtype: Any = float) -> Any:
-    """Like numpy.empty, in the memory of `alloc`."""
+    """Like `numpy.empty`, in memory from `alloc`."""
     numpy = importlib.import_module("numpy")
     dtype = numpy.dtype(dtype)
     lengths = [operator.index(length) for length in numpy.atleast_1d(shape)]

@@ -33,7 +33,11 @@ def _wait_ms(timeout: float | None) -> int:
 
 
 class Store:
-    """A connection to "tcp://host:port" or "file:///path". `timeout` bounds every request."""
+    """A connection to the key-value store at `tcp://host:port` or `file:///path`.
+
+    `timeout`, in seconds, is the deadline of connecting and of each request. A wait that is given
+    no timeout of its own raises at that deadline. `port` is the TCP port, or None for a file.
+    """
 
     def __init__(self, address: str, *, timeout: float | None = None) -> None:
         text, timeout_ms = c_text(address), c_timeout(timeout)
@@ -41,7 +45,7 @@ class Store:
 
     @classmethod
     def serve(cls, address: str) -> Store:
-        """Hosts a store at "tcp://host:port". Port 0 picks a free one."""
+        """Hosts a store at `tcp://host:port`. Port 0 picks a free one."""
         store = cls.__new__(cls)
         store._open(lambda place: library.muster_store_serve(c_text(address), place))
         return store
@@ -60,7 +64,7 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        """A hosted store stops once no group and no call under way uses it."""
+        """Disconnects. A hosted store stops once no group and no call under way uses it."""
         self._connection = None
 
     def _hold(self) -> Connection:
@@ -94,15 +98,15 @@ class Store:
         return run_aside(fetch)
 
     def set(self, key: str, value: Value) -> None:
-        """Text is stored as UTF-8."""
+        """Sets the key. Text is stored as UTF-8."""
         self._request("set", c_text(key), *_sized(value))
 
     def get(self, key: str, timeout: float | None = None) -> bytes | None:
-        """Waits for the key. None if `timeout` seconds pass first."""
+        """Waits for the key and returns its value, or None if `timeout` seconds pass first."""
         return self._fetch("get", c_text(key), _wait_ms(timeout))
 
     def wait(self, keys: Sequence[str], timeout: float | None = None) -> bool:
-        """True once all the keys are there; False if `timeout` seconds pass first."""
+        """Returns True once all the keys are set, or False if `timeout` seconds pass first."""
         if isinstance(keys, str):
             raise TypeError("expected a list of keys, not a str")
         names = (c_char_p * len(keys))(*map(c_text, keys))
@@ -115,8 +119,12 @@ class Store:
         return total.value
 
     def compare_set(self, key: str, expected: Value, desired: Value) -> bytes:
-        """Stores `desired` if the key holds `expected` (empty: is absent). Returns its value."""
+        """Stores `desired` if the key holds `expected`, or if it is absent and that is empty.
+
+        Returns the value that the key holds afterwards.
+        """
         return self._fetch("compare_set", c_text(key), *_sized(expected), *_sized(desired)) or b""
 
     def remove(self, key: str) -> None:
+        """Removes the key. An absent key is no error."""
         self._request("remove", c_text(key))

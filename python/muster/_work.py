@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Work:
-    """A posted operation. Its group keeps its arrays alive until it is over."""
+    """A posted operation. Its group keeps its arrays alive until it is over.
+
+    Once a receive is done, `source`, `tag` and `count` describe the message.
+    """
 
     # What a recv has got, once it is done.
     source: int = ANY_RANK
@@ -24,11 +27,14 @@ class Work:
     count: int = 0  # whole elements of its array
 
     def wait(self, timeout: float | None = None) -> bool:
-        """True once the data is good; False if `timeout` seconds pass first."""
+        """Returns True once the data is good, and raises `Error` if the operation has failed.
+
+        Returns False if `timeout` seconds pass first; the operation then goes on.
+        """
         return True
 
     def wait_stream(self, stream: int = 0) -> None:
-        """Orders a CUDA stream's later work after the operation, without waiting for the GPU."""
+        """Makes a CUDA stream's later work follow the operation, without waiting for the GPU."""
 
 
 class Done(Work):
@@ -110,9 +116,9 @@ class Posted(Work):
 
 
 def wait_any(works: Sequence[Work | None], timeout: float | None = None) -> int | None:
-    """The index of a work whose data is good, or None if `timeout` seconds pass first.
+    """Waits until one of the works is over, and returns its index. Raises if it has failed.
 
-    It raises if that work has failed. Entries that are None are skipped.
+    Returns None if `timeout` seconds pass first. Entries that are None are skipped.
     """
     given = {}
     for index, work in enumerate(works):

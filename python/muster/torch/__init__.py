@@ -25,7 +25,7 @@ __all__ = [
 
 
 def register() -> None:
-    """Importing this module calls it, as does PyTorch's entry point."""
+    """Registers the backend. Importing this module calls it, as does PyTorch's entry point."""
     dist.Backend.register_backend(NAME, create_backend, extended_api=True, devices=["cpu", "cuda"])
     _patches.apply()
 

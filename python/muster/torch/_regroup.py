@@ -216,18 +216,21 @@ def find_place(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[
 
 
 def joiners() -> int:
-    """How many processes wait to be taken in, as far as this rank has heard.
+    """Returns how many processes wait to be taken in, as far as this rank has heard.
 
-    The first call is a collective, from which on replacements ask to join. Later ones never block.
+    The first call is a collective, except on a newcomer. From then on, a replacement that calls
+    `init_process_group` asks to join this job. Later calls never block.
     """
     return Job.open().roster.group.joiners()
 
 
 def grow(size: int, *, wait: bool = True) -> list[int]:
-    """Replaces the default group with one of `size` ranks, in the order in which they were started,
-    and returns their old ranks; -1 for a newcomer. With `wait=False` it may have fewer.
+    """Takes in new processes, and replaces the default group with one of `size` ranks.
 
-    Every member calls it. All other groups are destroyed.
+    Every member calls it, and all other groups are destroyed. With `wait=False` it takes only those
+    that wait already, so the group may be smaller. Ranks are in the order in which the job began.
+    Returns each new rank's old number, or -1 for a newcomer, whose `init_process_group` returns at
+    the same time.
     """
     _backend_of(None)
     if size < dist.get_world_size():
@@ -254,8 +257,9 @@ def _meet_survivors(backend: Any, host: str, min_size: int) -> tuple[list[int], 
 def shrink(min_size: int = 1) -> list[int]:
     """Replaces the default group with one of the ranks that survive, and returns their old ranks.
 
-    Every survivor calls it, and those that wait in any group get an exception so that they can.
-    All other groups are destroyed. Any rank may be lost, and the store.
+    Every survivor calls it. Those that wait in any group get an exception, so that they can. All
+    other groups are destroyed. It works after the loss of any rank, and of the store, and raises if
+    fewer than `min_size` ranks remain.
     """
     world, backend = _backend_of(None)
     reason = "it shrinks the job"

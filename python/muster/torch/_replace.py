@@ -71,7 +71,10 @@ def _substitute_for(original: Any, name: str) -> type:
 
 
 def replace(names: str = "nccl,gloo") -> None:
-    """From now on, groups that ask for one of the named backends are muster's."""
+    """Makes later groups that ask for one of the named backends run on muster.
+
+    `names` is "nccl", "gloo" or "nccl,gloo", as in the variable MUSTER_TORCH_REPLACE.
+    """
     chosen = {name.strip().lower() for name in names.split(",")}
     if not chosen <= _CLASSES.keys():
         raise ValueError(f'muster can replace "nccl", "gloo" or "nccl,gloo", not {names!r}')

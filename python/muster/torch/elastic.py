@@ -234,16 +234,26 @@ def run(
     min_size: int | None = None,
     load: Callable[[], int] | None = None,
 ) -> None:
-    """Trains until `steps` steps are done. Every rank calls it, after init_process_group.
+    """Trains for `steps` steps, while ranks die, freeze and come back.
 
-    state: modules, optimizers and anything else with `state_dict`, by name.
-    wrap(): makes all that depends on groups, at the start and after each change of ranks. It may
-        put new things into `state`, which are then given the old ones' values.
-    compute(wrapped, step): the passes and all communication. It may be run again for a step.
-    update(step): changes parameters and optimizers, once for each step, without communicating.
-    min_size: with fewer ranks the job waits for replacements; by default, as many as it began with.
-    load(): puts a checkpoint into `state` and returns its step. Called on all ranks at the start,
-        and if no survivor holds some part of the state.
+    Every rank calls it once, with no collective between `init_process_group` and this call.
+
+    :param state: Modules, optimizers and anything else with `state_dict` and `load_state_dict`,
+        by name.
+    :param wrap: Makes all that depends on groups, such as DDP or a mesh. It is called at the start
+        and after each change of ranks. It may put new things into `state`, which are then given the
+        old ones' values.
+    :param compute: Called with `wrap`'s result and the step. It runs the forward and backward
+        passes and all other communication, including clipping, evaluation and checkpoints. It must
+        leave parameters and optimizers alone, and may be run again for the same step.
+    :param update: Called once with each step, to change parameters and optimizers. It must not
+        communicate.
+    :param steps: How many steps the job takes in all.
+    :param min_size: With fewer ranks than this the job waits for replacements, up to the group's
+        timeout. By default it is the size that the job began with.
+    :param load: Puts a checkpoint into `state` and returns its step, or 0 if there is none. All
+        ranks call it at the start, and when no survivor holds some part of the state. Without it,
+        such a loss raises `LookupError`.
     """
     _backend_of(None)  # refuses any other backend
     newcomers_wish = _regroup.Job.current and _regroup.Job.current.roster.wish
