@@ -19,6 +19,8 @@ install(FILES cli/completion.bash RENAME muster COMPONENT muster_runtime
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} COMPONENT muster_runtime)
 
+include(cmake/man-pages.cmake)
+
 configure_file(cmake/muster.pc.in muster.pc @ONLY)
 write_basic_package_version_file(muster-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES include/muster.h TYPE INCLUDE COMPONENT muster_development)

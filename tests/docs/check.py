@@ -2,7 +2,8 @@
 """Holds the manual to the product, against the muster that PATH and pkg-config find.
 
 A C example with a main function is built and, unless it needs a GPU, run on four ranks. Any other
-is compiled as the body of a function, with the variables of fragment.h in scope.
+is compiled as the body of a function, with the variables of fragment.h in scope. The links
+are checked by `make docs`, and the tutorial's commands by tutorial.py.
 """
 
 import re
@@ -17,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```\n", re.M | re.S)
+EXCERPT = re.compile(r"`(examples/[\w/.]+)`:\n\n```\w+\n(.*?)```", re.S)
 
 
 def output(*command: str) -> str:
@@ -55,20 +57,46 @@ def check_examples(page: Path) -> Iterator[str]:
                     yield f"{page.name}:{line}: {failure}"
 
 
-def prose(page: Path) -> str:
-    return BLOCK.sub("", page.read_text())
+def squeezed(code: str) -> str:
+    return " ".join(code.split())
 
 
-def anchors(page: Path) -> list[str]:
-    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
-    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+def check_excerpts(page: Path) -> Iterator[str]:
+    """Code that follows a line which ends in the name of an example is a part of that example."""
+    for path, code in EXCERPT.findall(page.read_text()):
+        if squeezed(code) not in squeezed((ROOT / path).read_text()):
+            yield f"{page.name}: the code from {path} is not in that file"
 
 
-def check_links(page: Path) -> Iterator[str]:
-    for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", prose(page)):
-        target = page.parent / path if path else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            yield f"{page.name}: the link to {path}#{anchor} leads nowhere"
+def product_texts() -> str:
+    sources = [path for folder in ("src", "cli", "python") for path in ROOT.glob(f"{folder}/**/*")]
+    texts = [path.read_text() for path in sources if path.suffix in (".c", ".cpp", ".py")]
+    return re.sub(r'"\s+f?"', "", "".join(texts)).replace('\\"', '"')  # adjacent literals are one
+
+
+def check_messages() -> Iterator[str]:
+    """The first column quotes messages, with an ellipsis for each part that varies."""
+    texts = product_texts()
+    cells = re.findall(r"^\| (`.*?) \| ", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    if not cells:
+        yield "found no messages in troubleshooting.md"
+    for message in re.findall(r"`(.+?)`", " ".join(cells)):
+        if not all(part.strip() in texts for part in message.split("…")):
+            yield f"troubleshooting.md: no source has the message: {message}"
+
+
+def check_man_pages() -> Iterator[str]:
+    header = (ROOT / "include/muster.h").read_text()
+    folder = Path(output("pkg-config", "--variable=libdir", "muster").strip(), "../share/man")
+    for before, name in re.findall(r"(?s:(..))\n\w.*?\b(muster_\w+)\(", header):
+        link = folder / f"man3/{name}.3"
+        if before != "*/":
+            yield f"muster.h: {name} has no comment of its own"
+        if (
+            not link.exists()
+            or f"{name}(" not in (folder / link.read_text().split()[1]).read_text()
+        ):
+            yield f"{name} has no man page; run `make docs`"
 
 
 def check_mentions(names: list[str], page: str) -> Iterator[str]:
@@ -79,9 +107,7 @@ def check_mentions(names: list[str], page: str) -> Iterator[str]:
 
 
 def check_coverage() -> Iterator[str]:
-    header = (ROOT / "include/muster.h").read_text()
     settings = (ROOT / "src/base/settings.c").read_text()
-    yield from check_mentions(re.findall(r"^\w.*\b(muster_\w+)\(", header, re.M), "docs/api.md")
     yield from check_mentions(re.findall(r'"(MUSTER_\w+)"', settings), "docs/settings.md")
     for command in re.findall(r"^  ([a-z]+) ", output("muster", "--help"), re.M):
         options = re.findall(r"--[a-z][a-z-]+", output("muster", command, "--help"))
@@ -89,12 +115,12 @@ def check_coverage() -> Iterator[str]:
 
 
 def main() -> None:
-    problems = list(check_coverage())
+    problems = [*check_coverage(), *check_messages(), *check_man_pages()]
     for page in PAGES:
-        problems += [*check_examples(page), *check_links(page)]
+        problems += [*check_examples(page), *check_excerpts(page)]
     if problems:
         sys.exit("\n".join(problems))
-    print(f"The examples and links of {len(PAGES)} pages work.")
+    print(f"The examples of {len(PAGES)} pages work.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,12 @@
+# A page in docs/man/ covers one topic. Each of its functions gets a page that leads there.
+file(GLOB pages CONFIGURE_DEPENDS docs/man/*.3)
+foreach(page ${pages})
+  get_filename_component(topic ${page} NAME)
+  file(STRINGS ${page} functions REGEX "^\\.B [^(]*muster_[a-z_]+\\(")
+  list(TRANSFORM functions REPLACE "^[^(]*(muster_[a-z_]+)\\(.*" "\\1")
+  foreach(function ${functions})
+    file(WRITE ${PROJECT_BINARY_DIR}/man3/${function}.3 ".so man3/${topic}\n")
+    list(APPEND pages ${PROJECT_BINARY_DIR}/man3/${function}.3)
+  endforeach()
+endforeach()
+install(FILES ${pages} DESTINATION ${CMAKE_INSTALL_MANDIR}/man3 COMPONENT muster_development)
