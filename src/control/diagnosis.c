@@ -154,6 +154,9 @@ static void add_no_culprit(mu_text *text, const mu_call *call) {
         mu_text_add(text, "all ranks have met, but are still setting up their devices or links");
     else if (call->signature.kind == MU_GROW)
         mu_text_add(text, "every rank has made the call, but too few processes have come to join");
+    else if (mu_kind_is_transition(call->signature.kind))
+        mu_text_add(text, "every rank has made the call, but earlier work holds up a GPU, or NCCL "
+                          "is stuck");
     else if (call->signature.flags & MU_ON_DEVICE)
         mu_text_add(text, "every rank has made the call, but its kernel has not finished: earlier "
                           "work holds up a stream, or NCCL is stuck");

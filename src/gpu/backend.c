@@ -52,6 +52,39 @@ muster_status mu_gpu_refuse_stopped(const mu_gpu *gpu) {
     return mu_error(MUSTER_ERR_INVALID, "another thread has closed group %s", gpu->ledger->label);
 }
 
+bool mu_gpu_is_suspended(const mu_gpu *gpu) {
+    return gpu->suspension.phase != MU_ACTIVE;
+}
+
+muster_status mu_gpu_refuse_suspended(const mu_gpu *gpu) {
+    if (MU_LIKELY(!mu_gpu_is_suspended(gpu)))
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_INVALID,
+                    "group %s is suspended on rank %d, and takes no device memory until it has "
+                    "resumed",
+                    gpu->ledger->label, mu_ledger_own_job_rank(gpu->ledger));
+}
+
+static bool has_no_transition(const void *arg) {
+    const mu_gpu *gpu = arg;
+    int phase = gpu->suspension.phase;
+    return phase == MU_ACTIVE || phase == MU_SUSPENDED || gpu->stopping;
+}
+
+void mu_gpu_await_transition(mu_gpu *gpu) {
+    mu_progress_until(gpu->ledger, has_no_transition, gpu, MU_NEVER);
+}
+
+muster_status mu_gpu_check_phase(const mu_gpu *gpu, const mu_op *op) {
+    if (mu_op_on_device(op))
+        return mu_gpu_refuse_suspended(gpu);
+    if (!mu_kind_is_transition(op->signature.kind) || has_no_transition(gpu))
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_INVALID, "group %s cannot %s until its pending %s is done",
+                    gpu->ledger->label, mu_kinds[op->signature.kind].name,
+                    gpu->suspension.phase == MU_SUSPENDING ? "suspend" : "resume");
+}
+
 muster_status mu_gpu_fail_op(mu_gpu *gpu, const mu_op *op, muster_status status) {
     if (mu_ledger_failure(gpu->ledger) == MUSTER_OK)
         mu_ledger_fail_here(gpu->ledger, status);

@@ -16,19 +16,30 @@
 /* How often the transport is asked about running work, and graph replays are looked at. */
 #define MU_WATCH_NS (10 * MU_MS)
 
-/* What the ranks tell each other while they form. */
+/* What the ranks tell each other while they form or suspend. */
 enum {
     MU_SHARE_PROFILES,
     MU_SHARE_ROOT_IDS,
     MU_SHARE_IDS,
     MU_SHARE_SETTINGS,
     MU_SHARE_LANES,
-    MU_SHARE_GPUS
+    MU_SHARE_GPUS,
+    MU_SHARE_HOLDINGS
 };
 #define MU_GPU_KEY(step) (MU_KEY_GPU | (uint64_t)(step) << 56)
 
 typedef struct mu_graph mu_graph;
 typedef struct mu_word_page mu_word_page;
+
+/* A step of a suspend or resume, on the lane's thread and without the lock. */
+typedef muster_status mu_chore(mu_lane *lane);
+
+/* What a suspend does with the lanes' connections. All ranks choose the same. */
+typedef enum mu_suspend_method {
+    MU_FREE,
+    MU_PAUSE,          /* they stay, without most of their memory */
+    MU_KEEP_FOR_GRAPHS /* whatever a graph may use stays as it is */
+} mu_suspend_method;
 
 struct mu_task {
     mu_list link;   /* in the lane's queue, then in flight or in a graph, then spare */
@@ -90,6 +101,7 @@ struct mu_lane {
     mu_list spare;
     int unmatched_sends; /* to oneself; below 0 for receives */
     int64_t polled_ns;
+    mu_chore *chore; /* runs once the lane is connected and its queue is empty */
 
     const mu_transport *added_by;          /* the group's transport when the lane was made */
     struct mu_lane_connection *connection; /* that one's, if it has any; freed with the lane */
@@ -123,8 +135,8 @@ struct mu_gpu {
     _Atomic bool stopping; /* the group has failed or is closing */
     _Atomic bool polling;
     _Atomic uint32_t released;
-    uint64_t first_spoilt; /* fixed once the group has failed */
-    mu_order_place forming;
+    uint64_t first_spoilt;  /* fixed once the group has failed */
+    mu_order_place forming; /* or resuming */
     _Atomic bool has_captured;
     mu_list lanes; /* only grows */
     _Atomic(mu_lane *) collective_lane;
@@ -145,6 +157,15 @@ struct mu_gpu {
         mu_list unchecked; /* tasks, each with a reference */
         bool has_thread;
     } holds;
+
+    struct {
+        enum { MU_ACTIVE, MU_SUSPENDING, MU_SUSPENDED, MU_RESUMING } _Atomic phase;
+        mu_op *op; /* the suspend or resume that the job works on, with a reference */
+        mu_job job;
+        _Atomic int chores_left;
+        mu_holdings holdings; /* this rank's */
+        mu_suspend_method method;
+    } suspension;
 };
 
 /* The operations of a call: a parent's children, or the operation itself. */
@@ -219,6 +240,10 @@ muster_status mu_gpu_enter_relaxed(mu_gpu *gpu, bool *pushed);
 
 /* The error of a call that meets a group that is stopping. */
 muster_status mu_gpu_refuse_stopped(const mu_gpu *gpu);
+/* An error unless the group is active. */
+muster_status mu_gpu_refuse_suspended(const mu_gpu *gpu);
+/* Waits until no suspend or resume is pending, or the group stops. */
+void mu_gpu_await_transition(mu_gpu *gpu);
 /* Fails the group with this thread's last error, unless it has failed, and gives `op`'s error. */
 muster_status mu_gpu_fail_op(mu_gpu *gpu, const mu_op *op, muster_status status);
 

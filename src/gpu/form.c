@@ -107,8 +107,10 @@ static muster_status connect_lanes(mu_gpu *gpu) {
     MU_LIST_EACH(node, &gpu->lanes)
         mu_lane_wake(MU_CONTAINER(node, mu_lane, link));
     mu_ledger_unlock(ledger);
-    if (gpu->layout->on_message)
-        mu_health_subscribe(gpu->health, MU_TOPIC_GPU, gpu->layout->on_message, gpu);
+    mu_topic_handler *on_message =
+        gpu->transport->on_message ? gpu->transport->on_message : gpu->layout->on_message;
+    if (on_message)
+        mu_health_subscribe(gpu->health, MU_TOPIC_GPU, on_message, gpu);
     if (lane)
         mu_progress_until(ledger, is_ready_or_stopping, lane, MU_NEVER);
     mu_ledger_lock(ledger);
@@ -137,7 +139,9 @@ muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment) {
 
 muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key) {
     const mu_transport *transport = parent->transport;
-    if (parent->ledger->size == 1 || !transport->queue_split)
+    /* A suspended parent has nothing to split, and its child starts afresh. */
+    mu_gpu_await_transition(parent);
+    if (parent->ledger->size == 1 || !transport->queue_split || mu_gpu_is_suspended(parent))
         return MUSTER_OK;
     return transport->queue_split(parent, child, color, key);
 }

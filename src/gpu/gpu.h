@@ -29,8 +29,8 @@ muster_status mu_gpu_form(mu_gpu *gpu, const struct mu_segment *segment);
 /* Instead, if the other ranks are PyTorch's. */
 muster_status mu_gpu_form_mixed(mu_gpu *gpu, mu_rendezvous *rendezvous, mu_wait_limit limit);
 /* Every rank of the parent calls this, in the order of its collectives and before the child forms,
- * so that the child's communicator is split from the parent's. `child` is NULL for no color. Does
- * not block; the parent's close waits for the split. */
+ * so that the child's communicator is split from the parent's. `child` is NULL for no color. Waits
+ * only for a pending suspend or resume; the parent's close waits for the split. */
 muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key);
 /* After a flush, or a failure: waits for the children's splits, and starts the teardown. */
 void mu_gpu_stop(mu_gpu *gpu, int64_t deadline);
@@ -60,6 +60,18 @@ muster_status mu_gpu_wait_queued(mu_gpu *gpu, mu_op *op, int64_t deadline);
  * False at the deadline. */
 bool mu_gpu_await_replays(mu_gpu *gpu, int64_t deadline);
 const char *mu_gpu_transport(const mu_gpu *gpu);
+
+/* ---- Suspending ---- */
+
+/* Refuses a device operation on a suspended group, and a suspend or resume during another. Only
+ * with the lock does MUSTER_OK last. */
+muster_status mu_gpu_check_phase(const mu_gpu *gpu, const mu_op *op);
+/* With the lock, right after a suspend or resume is posted. If there is anything to do, adds a part
+ * to the operation and does that in the background. */
+void mu_gpu_begin_transition(mu_gpu *gpu, mu_op *op);
+bool mu_gpu_is_suspended(const mu_gpu *gpu);
+/* For muster_group_reclaim; MUSTER_PENDING at the deadline. */
+muster_status mu_gpu_reclaim(mu_gpu *gpu, int64_t deadline);
 
 /* ---- After a failure, without the lock; group/failure.h has the steps ---- */
 

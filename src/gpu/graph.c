@@ -160,6 +160,15 @@ void mu_graphs_watch(mu_lane *lane) {
         mu_lane_poll(lane, now);
 }
 
+bool mu_lane_is_held_by_graph(mu_lane *lane) {
+    bool held = false;
+    mu_ledger_lock(lane->gpu->ledger);
+    MU_LIST_EACH(node, &lane->graphs)
+        held |= !MU_CONTAINER(node, mu_graph, link)->destroyed;
+    mu_ledger_unlock(lane->gpu->ledger);
+    return held;
+}
+
 /* Whether a replay is running that had begun by `then`. */
 static bool is_replaying(mu_gpu *gpu, int64_t then, int64_t now) {
     bool replaying = false;

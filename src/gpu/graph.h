@@ -11,5 +11,7 @@ muster_status mu_graph_mark_replay(const mu_task *task, mu_stream *stream, bool 
 /* With the lock, which it drops meanwhile, on the lane's thread: forgets destroyed graphs, and
  * fails the group if a replay has passed its deadline. */
 void mu_graphs_watch(mu_lane *lane);
+/* Without the lock: whether a graph that the program still has uses the lane. */
+bool mu_lane_is_held_by_graph(mu_lane *lane);
 
 #endif

@@ -29,7 +29,7 @@ bool mu_lane_has_room(const mu_lane *lane) {
 
 void mu_lane_leave(mu_lane *lane) {
     lane->busy = false;
-    if (!mu_list_empty(&lane->queue) || lane->gpu->stopping)
+    if (!mu_list_empty(&lane->queue) || lane->chore || lane->gpu->stopping)
         mu_lane_wake(lane);
 }
 

@@ -58,6 +58,7 @@ static mu_quirks quirks_of(int version) {
                        .scalable_init = SINCE(23, 0),
                        .fp8 = SINCE(24, 0),
                        .revoke = SINCE(28, 7),
+                       .suspends = SINCE(29, 7),
                        .shares = SINCE(30, 3),
                        .implicit_order = SINCE(26, 0),
                        .optional_multicast = SINCE(32, 3),
@@ -76,6 +77,8 @@ static bool has_what_its_version_promises(const mu_nccl *nccl) {
 static muster_status look_up_version(mu_nccl *nccl) {
     MU_TRY(MU_NCCL(nccl, ncclGetVersion, &nccl->version));
     nccl->quirks = quirks_of(nccl->version);
+    nccl->quirks.suspends &=
+        nccl->ncclCommSuspend && nccl->ncclCommResume && nccl->ncclCommMemStats;
     if (nccl->version >= OLDEST_VERSION && has_what_its_version_promises(nccl))
         return MUSTER_OK;
     char storage[32];

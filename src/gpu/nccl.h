@@ -58,6 +58,8 @@ enum {
     MU_NCCL_REMOTE_ERROR = 6,
     MU_NCCL_IN_PROGRESS = 7
 };
+enum { MU_NCCL_SUSPEND_MEMORY = 1 };
+enum { MU_NCCL_SUSPENDABLE_BYTES = 0, MU_NCCL_TOTAL_BYTES = 3 };
 enum { MU_NCCL_SUM, MU_NCCL_PROD, MU_NCCL_MAX, MU_NCCL_MIN, MU_NCCL_AVG };
 enum {
     MU_NCCL_I8,
@@ -113,7 +115,10 @@ enum {
     X(ncclReduceScatterConfig,                                                           \
       (const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,    \
        mu_stream *stream, const mu_nccl_call_config *config))                            \
-    X(ncclCommRevoke, (mu_nccl_comm * comm, int flags))
+    X(ncclCommRevoke, (mu_nccl_comm * comm, int flags))                                  \
+    X(ncclCommSuspend, (mu_nccl_comm * comm, int flags))                                 \
+    X(ncclCommResume, (mu_nccl_comm * comm))                                             \
+    X(ncclCommMemStats, (mu_nccl_comm * comm, int statistic, uint64_t *value))
 
 /* What differs between versions. */
 typedef struct mu_quirks {
@@ -126,6 +131,7 @@ typedef struct mu_quirks {
     bool scalable_init;
     bool fp8;
     bool revoke;
+    bool suspends;
     bool shares;             /* NCCL_MULTI_RANK_GPU_ENABLE lets ranks be on one GPU */
     bool implicit_order;     /* NCCL_LAUNCH_ORDER_IMPLICIT exists */
     bool optional_multicast; /* a communicator can do without */

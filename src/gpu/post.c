@@ -113,6 +113,7 @@ static muster_status prepare(mu_gpu *gpu, mu_op *op) {
 
 muster_status mu_gpu_prepare(mu_gpu *gpu, mu_op *op) {
     bool pushed = false;
+    MU_TRY(mu_gpu_refuse_suspended(gpu));
     MU_TRY(mu_gpu_need_context(gpu));
     MU_TRY(mu_cuda_enter(&gpu->cuda, &pushed));
     muster_status status = prepare(gpu, op);

@@ -20,8 +20,26 @@ static registration *find(mu_gpu *gpu, const void *data) {
     return NULL;
 }
 
+static void set_handle(mu_gpu *gpu, registration *entry, void *handle) {
+    mu_ledger_lock(gpu->ledger);
+    gpu->registered += (handle != NULL) - (entry->handle != NULL);
+    entry->handle = handle;
+    mu_ledger_unlock(gpu->ledger);
+}
+
+static muster_status tell_transport(mu_lane *lane, registration *entry) {
+    const mu_transport *transport = mu_lane_transport(lane);
+    void *handle = NULL;
+    if (!mu_lane_has_peers(lane) || !transport->register_buffer)
+        return MUSTER_OK;
+    MU_TRY(transport->register_buffer(lane, entry->data, entry->bytes, &handle));
+    set_handle(lane->gpu, entry, handle);
+    return MUSTER_OK;
+}
+
 muster_status mu_registrations_add(mu_lane *lane, void *data, size_t bytes) {
     mu_gpu *gpu = lane->gpu;
+    MU_TRY(mu_gpu_refuse_suspended(gpu));
     if (find(gpu, data))
         return mu_error(MUSTER_ERR_INVALID, "the buffer at %p is registered already", data);
     MU_TRY(mu_cuda_check_memory(&gpu->cuda, data, true));
@@ -30,14 +48,10 @@ muster_status mu_registrations_add(mu_lane *lane, void *data, size_t bytes) {
         return mu_out_of_memory();
     entry->data = data;
     entry->bytes = bytes;
-    muster_status status = MUSTER_OK;
-    if (mu_lane_has_peers(lane) && mu_lane_transport(lane)->register_buffer)
-        status = mu_lane_transport(lane)->register_buffer(lane, data, bytes, &entry->handle);
     mu_ledger_lock(gpu->ledger);
     mu_list_append(&gpu->registrations, &entry->link);
-    gpu->registered += entry->handle != NULL;
     mu_ledger_unlock(gpu->ledger);
-    return status;
+    return tell_transport(lane, entry);
 }
 
 static muster_status remove_entry(mu_gpu *gpu, registration *entry, bool deregister) {
@@ -58,6 +72,30 @@ muster_status mu_registrations_remove(mu_lane *lane, void *data) {
     if (!entry)
         return mu_error(MUSTER_ERR_INVALID, "the buffer at %p is not registered", data);
     return remove_entry(lane->gpu, entry, true);
+}
+
+muster_status mu_registrations_suspend(mu_lane *lane) {
+    MU_LIST_EACH(node, &lane->gpu->registrations) {
+        registration *entry = MU_CONTAINER(node, registration, link);
+        void *handle = entry->handle;
+        set_handle(lane->gpu, entry, NULL);
+        if (handle)
+            MU_TRY(mu_lane_transport(lane)->deregister_buffer(lane, handle));
+    }
+    return MUSTER_OK;
+}
+
+muster_status mu_registrations_resume(mu_lane *lane) {
+    MU_LIST_EACH(node, &lane->gpu->registrations) {
+        registration *entry = MU_CONTAINER(node, registration, link);
+        if (mu_cuda_check_memory(&lane->gpu->cuda, entry->data, true) != MUSTER_OK)
+            return mu_error(MUSTER_ERR_DEVICE,
+                            "the registered buffer at %p was freed while the group was suspended; "
+                            "deregister it first",
+                            entry->data);
+        MU_TRY(tell_transport(lane, entry));
+    }
+    return MUSTER_OK;
 }
 
 void mu_registrations_clear(mu_gpu *gpu, bool deregister) {

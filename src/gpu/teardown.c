@@ -112,15 +112,6 @@ bool mu_lane_tear_down(mu_lane *lane) {
     return true;
 }
 
-static bool is_held_by_graph(mu_lane *lane) {
-    bool held = false;
-    mu_ledger_lock(lane->gpu->ledger);
-    MU_LIST_EACH(node, &lane->graphs)
-        held |= !MU_CONTAINER(node, mu_graph, link)->destroyed;
-    mu_ledger_unlock(lane->gpu->ledger);
-    return held;
-}
-
 static muster_status await_lane(mu_lane *lane, int64_t started, int64_t deadline) {
     const mu_ledger *ledger = lane->gpu->ledger;
     for (;;) {
@@ -130,7 +121,7 @@ static muster_status await_lane(mu_lane *lane, int64_t started, int64_t deadline
             mu_job_wait(&lane->job, MU_NEVER);
             return MUSTER_OK;
         }
-        if (now >= MU_MIN(started + GRAPH_GRACE_NS, deadline) && is_held_by_graph(lane))
+        if (now >= MU_MIN(started + GRAPH_GRACE_NS, deadline) && mu_lane_is_held_by_graph(lane))
             return mu_error(MUSTER_ERR_TIMEOUT,
                             "a CUDA graph still holds the communicator of group %s on rank %d; it "
                             "is freed when the graph and its executables are destroyed",

@@ -22,6 +22,14 @@ enum { MU_NO_PAIR = -1, MU_SENDER, MU_RECEIVER };
 /* A task's two events: its input is ready, and its work is done. */
 typedef enum mu_mark { MU_MARK_READY, MU_MARK_DONE, MU_MARK_COUNT } mu_mark;
 
+/* The device memory of a lane's connection, of a rank's, or of a group's. */
+typedef struct mu_holdings {
+    uint64_t bytes;
+    uint64_t pausable_bytes;
+    uint32_t has_graphs;
+    uint32_t cannot_pause;
+} mu_holdings;
+
 typedef struct mu_transport {
     const char *name;
     /* It launches before the peers have called, and its kernels wait for them. Launches then need
@@ -83,6 +91,19 @@ typedef struct mu_transport {
     /* On the lane's thread. Each queued split gets one of these two. */
     muster_status (*run_split)(mu_task *task);
     void (*cancel_split)(mu_task *task);
+
+    /* ---- Giving memory back. The first three are chores of a lane that has peers. ---- */
+
+    /* Optional, for a transport that can pause. */
+    void (*survey)(mu_lane *lane, mu_holdings *holdings);
+    /* By the method that the group has chosen. May wait for the peers' lanes. */
+    muster_status (*suspend)(mu_lane *lane);
+    /* Optional. */
+    muster_status (*resume)(mu_lane *lane);
+    /* Optional. As mu_gpu_reclaim, which fails the group with any error. */
+    muster_status (*reclaim)(mu_gpu *gpu, int64_t deadline);
+    /* Optional. Hears the peers' messages on MU_TOPIC_GPU, in place of the layout. */
+    void (*on_message)(void *gpu, int peer, const void *data, size_t length);
 
     /* ---- Ending, in this order; all optional ---- */
 

@@ -57,6 +57,27 @@ static void run_split(mu_lane *lane, mu_task *task) {
     mu_ledger_unlock(lane->gpu->ledger);
 }
 
+static bool has_chore_due(const mu_lane *lane) {
+    return lane->chore && !lane->busy && lane->state == MU_LANE_READY &&
+           mu_list_empty(&lane->queue);
+}
+
+/* With the lock, which it drops meanwhile. A chore that fails is never done: the group fails. */
+static void run_chore(mu_lane *lane) {
+    mu_gpu *gpu = lane->gpu;
+    mu_chore *chore = lane->chore;
+    lane->chore = NULL;
+    lane->busy = true;
+    mu_ledger_unlock(gpu->ledger);
+    muster_status status = chore(lane);
+    if (status != MUSTER_OK)
+        mu_lane_break(lane, status);
+    mu_ledger_lock(gpu->ledger);
+    mu_lane_leave(lane);
+    if (status == MUSTER_OK && --gpu->suspension.chores_left == 0)
+        mu_ledger_wake(gpu->ledger);
+}
+
 static bool await_match(mu_lane *lane, int64_t deadline) {
     const mu_transport *transport = mu_lane_transport(lane);
     return transport->await_match && transport->await_match(lane, deadline);
@@ -68,7 +89,8 @@ static bool linger(mu_lane *lane) {
     bool keeps_thread = transport->keeps_thread && transport->keeps_thread(lane);
     int64_t deadline = keeps_thread ? MU_NEVER : mu_now() + LINGER_NS;
     mu_lane_sleep(lane, deadline);
-    return mu_now() < deadline || !mu_list_empty(&lane->queue) || !mu_list_empty(&lane->graphs);
+    return mu_now() < deadline || !mu_list_empty(&lane->queue) || !mu_list_empty(&lane->graphs) ||
+           lane->chore;
 }
 
 /* Until the group stops or the lane is idle. */
@@ -88,6 +110,8 @@ static void serve(mu_lane *lane) {
             mu_ledger_unlock(ledger);
             task->op ? mu_task_submit(task, partner) : run_split(lane, task);
             mu_ledger_lock(ledger);
+        } else if (has_chore_due(lane)) {
+            run_chore(lane);
         } else if (await_match(lane, has_graphs ? next_watch : MU_NEVER)) {
             continue;
         } else if (has_graphs) {
@@ -130,7 +154,7 @@ static void begin(mu_lane *lane, bool *pushed) {
     mu_ledger_unlock(ledger);
 }
 
-static void resume(mu_lane *lane, bool *pushed) {
+static void carry_on(mu_lane *lane, bool *pushed) {
     muster_status status = mu_gpu_enter_relaxed(lane->gpu, pushed);
     if (status != MUSTER_OK)
         mu_lane_break(lane, status);
@@ -154,7 +178,7 @@ static void run_lane(void *arg) {
     if (lane->state == MU_LANE_NEW)
         begin(lane, &pushed);
     else if (gpu->has_context)
-        resume(lane, &pushed);
+        carry_on(lane, &pushed);
 
     mu_ledger_lock(gpu->ledger);
     serve(lane);
@@ -207,10 +231,14 @@ static muster_status start_lane(mu_gpu *gpu, mu_lane_kind kind, int peer, bool *
                          : MUSTER_OK;
 }
 
-muster_status mu_lane_make(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **lane) {
+muster_status mu_lane_make(mu_gpu *gpu, mu_lane_kind kind, int peer, bool for_peer,
+                           mu_lane **lane) {
     bool lacks_thread = false;
     mu_ledger_lock(gpu->ledger);
-    muster_status status = start_lane(gpu, kind, peer, &lacks_thread);
+    muster_status status =
+        for_peer || kind == MU_LANE_COLLECTIVE ? MUSTER_OK : mu_gpu_refuse_suspended(gpu);
+    if (status == MUSTER_OK)
+        status = start_lane(gpu, kind, peer, &lacks_thread);
     *lane = *mu_lane_slot(gpu, kind, peer);
     mu_ledger_unlock(gpu->ledger);
     return lacks_thread ? mu_ledger_fail_here(gpu->ledger, status) : status;
@@ -218,8 +246,8 @@ muster_status mu_lane_make(mu_gpu *gpu, mu_lane_kind kind, int peer, mu_lane **l
 
 muster_status mu_lanes_make_for_batch(mu_gpu *gpu, mu_op *batch) {
     bool lacks_thread = false;
-    muster_status status = MUSTER_OK;
     mu_ledger_lock(gpu->ledger);
+    muster_status status = mu_gpu_refuse_suspended(gpu);
     MU_EACH_ENTRY(transfer, batch) {
         if (status == MUSTER_OK)
             status = start_lane(gpu, mu_layout_lane_for(gpu->layout, transfer), transfer->peer,

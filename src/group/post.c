@@ -85,6 +85,8 @@ static void post_family(muster_group *group, mu_op *root, int children) {
         mu_ledger_post(ledger, op, parts);
     if (mu_op_on_device(root))
         mu_gpu_enqueue(group->gpu, root);
+    else if (MU_UNLIKELY(mu_kind_is_transition(root->signature.kind)) && group->gpu)
+        mu_gpu_begin_transition(group->gpu, root);
     for (mu_op *op = first; op && !ledger->peers && !mu_ledger_failure(ledger);
          op = op->next_sibling)
         submit_to_host(group, op);
@@ -95,6 +97,16 @@ static void post_family(muster_group *group, mu_op *root, int children) {
     mu_background_note_post(ledger);
 }
 
+/* With the ledger's lock. An error leaves nothing posted. */
+static muster_status admit(muster_group *group, const mu_op *root) {
+    if (!mu_group_takes_operations(group))
+        return mu_group_refuse(group, root);
+    if (group->gpu)
+        MU_TRY(mu_gpu_check_phase(group->gpu, root));
+    return mu_op_on_device(root) || root->has_handle ? mu_background_prepare(&group->ledger)
+                                                     : MUSTER_OK;
+}
+
 static muster_status post_pooled(muster_group *group, mu_op *root, int children) {
     mu_ledger *ledger = &group->ledger;
     bool on_device = mu_op_on_device(root);
@@ -103,19 +115,16 @@ static muster_status post_pooled(muster_group *group, mu_op *root, int children)
     if (on_device)
         MU_TRY(mu_gpu_prepare(group->gpu, root));
     mu_ledger_lock(ledger);
-    bool is_taken = mu_group_takes_operations(group);
-    muster_status status = MUSTER_OK;
-    if (is_taken && (on_device || root->has_handle))
-        status = mu_background_prepare(ledger);
-    if (is_taken && status == MUSTER_OK)
+    muster_status status = admit(group, root);
+    if (status == MUSTER_OK)
         post_family(group, root, children);
     mu_ledger_unlock(ledger);
-    if (MU_UNLIKELY(!is_taken || status != MUSTER_OK)) {
-        if (is_taken)
+    if (MU_UNLIKELY(status != MUSTER_OK)) {
+        if (status >= MUSTER_ERR_MISMATCH && !mu_ledger_failure(ledger))
             mu_ledger_fail_here(ledger, status);
         if (on_device)
             mu_gpu_unprepare(group->gpu, root);
-        return mu_group_refuse(group, root);
+        return mu_ledger_failure(ledger) ? mu_ledger_report(ledger, root) : status;
     }
     if (on_device)
         return mu_gpu_launch(group->gpu, root);
@@ -181,6 +190,12 @@ muster_status mu_post(muster_group *group, const mu_arguments *arguments,
     if (MU_UNLIKELY(group->ledger.traces || group->traits.checks_nan))
         return post_after_waiting(group, arguments, &call);
     return post(group, arguments, &call);
+}
+
+muster_status mu_post_transition(muster_group *group, mu_kind kind, const muster_call *call) {
+    mu_op op;
+    MU_TRY(mu_describe(group, &(mu_arguments){.kind = kind}, call, &op));
+    return post_copy(group, &op, call->work);
 }
 
 static muster_status add_children(muster_group *group, const mu_list_call *list,

@@ -6,6 +6,9 @@
 
 muster_status mu_post(muster_group *group, const mu_arguments *arguments, const muster_call *given);
 
+/* A suspend or a resume, on a group that the caller keeps. */
+muster_status mu_post_transition(muster_group *group, mu_kind kind, const muster_call *call);
+
 /* Operations under one handle. */
 typedef struct mu_list_call {
     mu_kind kind;

@@ -55,7 +55,8 @@ static void recall(void *self, uint64_t sequence, mu_call *last, mu_call *asked)
 /* A rooted collective can end on some ranks before the others have called. */
 static bool needs_every_rank(const mu_signature *call) {
     return mu_kinds[call->kind].collective && !mu_kind_is_rooted(call->kind) &&
-           !mu_kind_scans(call->kind) && call->kind != MU_SPLIT && !mu_kind_grows(call->kind);
+           !mu_kind_scans(call->kind) && call->kind != MU_SPLIT && !mu_kind_grows(call->kind) &&
+           !mu_kind_is_transition(call->kind);
 }
 
 /* It goes back through the records, so each is timed when the one before it is found. */

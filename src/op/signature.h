@@ -29,6 +29,8 @@ typedef enum mu_kind {
     MU_BATCH,
     MU_COALESCE,
     MU_OPEN,
+    MU_SUSPEND,
+    MU_RESUME,
     MU_KIND_COUNT
 } mu_kind;
 
@@ -80,6 +82,8 @@ static const mu_kind_info mu_kinds[MU_KIND_COUNT] = {
     [MU_BATCH] = {"batch", false, false, MU_NONE, MU_NONE},
     [MU_COALESCE] = {"coalesce", false, false, MU_NONE, MU_NONE},
     [MU_OPEN] = {"open", false, false, MU_NONE, MU_NONE},
+    [MU_SUSPEND] = {"suspend", true, false, MU_NONE, MU_NONE},
+    [MU_RESUME] = {"resume", true, false, MU_NONE, MU_NONE},
 };
 
 #define MU_DTYPE_COUNT (MUSTER_F64_LOC + 1)
@@ -134,6 +138,10 @@ static inline bool mu_kind_is_rooted(mu_kind kind) {
 
 static inline bool mu_kind_grows(mu_kind kind) {
     return kind == MU_GROW || kind == MU_ADMIT;
+}
+
+static inline bool mu_kind_is_transition(mu_kind kind) {
+    return kind == MU_SUSPEND || kind == MU_RESUME;
 }
 
 static inline bool mu_kind_is_transfer(mu_kind kind) {

@@ -91,6 +91,14 @@ TEST(nccls_structs_agree) {
 #endif
 }
 
+#if NCCL_VERSION_CODE >= 22907
+TEST(nccls_constants_for_suspending_agree) {
+    CHECK_EQ(MU_NCCL_SUSPEND_MEMORY, NCCL_SUSPEND_MEM);
+    CHECK_EQ(MU_NCCL_SUSPENDABLE_BYTES, ncclStatGpuMemSuspend);
+    CHECK_EQ(MU_NCCL_TOTAL_BYTES, ncclStatGpuMemTotal);
+}
+#endif
+
 #if NCCL_VERSION_CODE >= 23100
 #define CHECK_CALL_FIELD(ours, theirs) \
     CHECK_EQ(offsetof(mu_nccl_call_config, ours), offsetof(ncclCollConfig_t, theirs))

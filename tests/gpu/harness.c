@@ -229,6 +229,13 @@ void gpu_check_sum(muster_group *group) {
     CHECK_EQ(gpu_read_number(sum), muster_group_size(group));
 }
 
+size_t gpu_used_bytes(void) {
+    size_t available = 0;
+    size_t total = 0;
+    CU(cuMemGetInfo_v2, &available, &total);
+    return total - available;
+}
+
 mu_stream *gpu_stream(void) {
     mu_stream *stream = NULL;
     CU(cuStreamCreate, &stream, MU_CUDA_STREAM_NON_BLOCKING);

@@ -67,6 +67,8 @@ int32_t *gpu_number(int32_t value);
 int32_t gpu_read_number(const int32_t *number);
 /* Adds up 1 from each rank, and checks the result. */
 void gpu_check_sum(muster_group *group);
+/* Of the current device's memory. On the stand-ins, only this process's use counts. */
+size_t gpu_used_bytes(void);
 
 /* One that does not wait for the default stream. */
 mu_stream *gpu_stream(void);

@@ -1,6 +1,8 @@
 /* Ranks that share a GPU: streams that wait for a peer that dies, freezes, aborts or differs. */
 #include "harness.h"
 
+#include "group/group.h"
+
 #include <signal.h>
 #include <stdlib.h>
 
@@ -109,6 +111,39 @@ SERIAL_TEST(a_rank_that_never_calls_is_named_at_the_deadline, 2) {
                     "rank 1", "barrier");
     job_sync();
     muster_group_close(group);
+}
+
+/* Too short to form a group in. */
+static void shorten_deadline(mu_ledger *ledger) {
+    mu_ledger_lock(ledger);
+    ledger->timeout_ns = 100 * MU_MS;
+    mu_ledger_unlock(ledger);
+}
+
+SHARED_TEST(a_rank_that_cannot_unmap_is_named_and_one_that_has_closed_is_not_awaited, 2) {
+    muster_group *groups[2] = {gpu_open(), NULL};
+    void *data = gpu_alloc(LARGE);
+    groups[1] = job_open(MUSTER_OPTIONS(.device = "cuda:0", .name = "second"));
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(muster_broadcast(groups[i], data, LARGE, MUSTER_U8, 0, NULL));
+        CHECK_OK(muster_group_flush(groups[i]));
+    }
+    if (rank == 1)
+        CHECK_OK(muster_group_close(groups[0]));
+    _Atomic uint32_t *gate = rank == 1 ? gpu_gate(gpu_stream()) : NULL;
+    job_sync();
+    if (rank == 0) {
+        gpu_free(data);
+        shorten_deadline(&groups[1]->ledger);
+        CHECK_OK(muster_group_reclaim(groups[0], MUSTER_FOREVER));
+        CHECK_ERROR(muster_group_reclaim(groups[1], MUSTER_FOREVER), MUSTER_ERR_TIMEOUT,
+                    "rank 1 did not unmap");
+        CHECK_OK(muster_group_close(groups[0]));
+    }
+    job_sync();
+    if (gate)
+        *gate = 1;
+    muster_group_close(groups[1]);
 }
 
 SERIAL_TEST(two_ranks_that_send_first_hear_of_the_cycle, 2) {

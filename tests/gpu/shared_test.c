@@ -185,6 +185,53 @@ SERIAL_TEST(freed_memory_is_unmapped_without_another_call, 2) {
     CHECK(!controls || controls->live_objects == objects);
 }
 
+/* Rank 1 makes no call meanwhile. Unmapping waits for its stream, which is held at first. */
+SHARED_TEST(freed_memory_is_unmapped_when_reclaim_returns, 2) {
+    muster_group *group = gpu_open();
+    void *kept = gpu_alloc(LARGE);
+    void *freed = gpu_alloc(LARGE);
+    mu_stream *stream = gpu_stream();
+    pass_and_check(group, kept, LARGE, 1);
+    pass_and_check(group, freed, LARGE, 2);
+    _Atomic uint32_t *gate = rank == 1 && controls ? gpu_gate(stream) : NULL;
+    job_sync();
+    CHECK_OK(muster_group_reclaim(group, 0));
+    if (rank == 0)
+        gpu_free(freed);
+    if (rank == 0 && controls)
+        CHECK_STATUS(muster_group_reclaim(group, 20), MUSTER_PENDING);
+    job_sync();
+    if (gate)
+        *gate = 1;
+    if (rank == 0)
+        CHECK_OK(muster_group_reclaim(group, MUSTER_FOREVER));
+    job_sync();
+    CHECK(!controls || controls->mappings == rank);
+    pass_and_check(group, kept, LARGE, 3);
+    CHECK(!controls || controls->mappings_made == 2 * rank);
+    CHECK_OK(muster_group_close(group));
+}
+
+/* The receiver's stream is held. The sender's fills the second half without waiting for the first
+ * to be read. */
+SHARED_TEST(the_two_copies_of_a_staged_transfer_overlap, 2) {
+    mu_ipc_staging_bytes = 4 * MU_MIB;
+    muster_group *group = gpu_open();
+    void *data = gpu_alloc_pooled(mu_ipc_staging_bytes);
+    mu_stream *stream = gpu_stream();
+    pass_and_check(group, data, mu_ipc_staging_bytes, 1);
+    gpu_fill(data, mu_ipc_staging_bytes, 2 + rank);
+    _Atomic uint32_t *gate = rank == 1 ? gpu_gate(stream) : NULL;
+    CHECK_OK(pass(group, data, mu_ipc_staging_bytes, MUSTER_CALL(.stream = stream)));
+    if (rank == 0)
+        CU(cuStreamSynchronize, stream);
+    job_sync();
+    if (gate)
+        *gate = 1;
+    CHECK_OK(muster_group_close(group));
+    CHECK(gpu_holds(data, mu_ipc_staging_bytes, 2));
+}
+
 static mu_context *context;
 
 static void *be_a_rank(void *rank) {

@@ -60,6 +60,8 @@ GPU_TEST_ONCE(what_pytorch_cannot_join_is_refused, 2) {
     CHECK_REFUSED(muster_group_subgroup(group, &rank, 1, &child), "subgroup");
     CHECK_REFUSED(muster_group_shrink(group, 1, &child), "shrink");
     CHECK_REFUSED(muster_group_grow(group, 3, &child), "grow");
+    CHECK_REFUSED(muster_group_suspend(group, NULL), "suspend");
+    CHECK_OK(muster_suspend_all());
     gpu_check_sum(group);
     job_sync();
     CHECK_OK(muster_group_close(group));

@@ -72,6 +72,11 @@ static bool look_up(const mu_cuda *cuda, const void *data, allocation *found) {
 
 /* ---- Exports ---- */
 
+static void withdraw(mu_buffers *buffers, uint32_t slot) {
+    buffers->own_ids[slot] = 0;
+    buffers->ipc->exports[buffers->ipc->gpu->ledger->rank].withdrawals++;
+}
+
 /* Returns how many are left. */
 static uint32_t withdraw_freed(mu_buffers *buffers) {
     uint32_t left = 0;
@@ -79,8 +84,8 @@ static uint32_t withdraw_freed(mu_buffers *buffers) {
         allocation now;
         uint64_t id = buffers->own_ids[slot];
         if (id && look_up(buffers->ipc->cuda, buffers->exports[slot].base, &now) && now.id != id)
-            buffers->own_ids[slot] = id = 0;
-        left += id != 0;
+            withdraw(buffers, slot);
+        left += buffers->own_ids[slot] != 0;
     }
     return left;
 }
@@ -204,6 +209,15 @@ bool mu_buffers_withdraw_freed(mu_buffers *buffers) {
     return any_left;
 }
 
+void mu_buffers_withdraw(mu_buffers *buffers, const void *base) {
+    mu_lock_take(&buffers->exporting);
+    for (uint32_t slot = 0; slot < buffers->slots_used; slot++) {
+        if (buffers->own_ids[slot] && (!base || buffers->exports[slot].base == base))
+            withdraw(buffers, slot);
+    }
+    mu_lock_drop(&buffers->exporting);
+}
+
 mu_mappings mu_buffers_check_mappings(mu_buffers *buffers) {
     if (!mu_lock_try(&buffers->importing))
         return MU_SOME_MAPPINGS;
@@ -219,8 +233,15 @@ mu_mappings mu_buffers_check_mappings(mu_buffers *buffers) {
 }
 
 void mu_buffers_unmap_withdrawn(mu_buffers *buffers) {
+    const mu_ipc *ipc = buffers->ipc;
+    const mu_ledger *ledger = ipc->gpu->ledger;
+    uint64_t seen[MU_IPC_MOST_RANKS] = {0};
     mu_lock_take(&buffers->importing);
+    for (int rank = 0; rank < ledger->size; rank++)
+        seen[rank] = ipc->exports[rank].withdrawals;
     unmap_withdrawn(buffers, false);
+    for (int rank = 0; rank < ledger->size && !mu_ledger_machine_has_failure(ledger); rank++)
+        ipc->exports[rank].heeded[ledger->rank] = seen[rank];
     mu_lock_drop(&buffers->importing);
 }
 

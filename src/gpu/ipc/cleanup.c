@@ -80,10 +80,18 @@ static void clean_up(void *arg) {
     bool pushed = false;
     if (!ipc->ending && !has_failed(ipc) && enter(ipc, &pushed)) {
         mu_buffers_unmap_withdrawn(ipc->buffers);
+        mu_team_notify(ipc->teams);
         mu_cuda_leave(ipc->cuda, pushed);
     }
     if (has_failed(ipc) && mu_gpu_is_released(ipc->gpu))
         force_until_the_end(ipc);
+}
+
+void mu_cleanup_on_request(void *gpu, int peer, const void *data, size_t length) {
+    (void)peer;
+    (void)data;
+    (void)length;
+    (void)mu_job_schedule(&((mu_gpu *)gpu)->ipc->cleanup);
 }
 
 /* The cleanup job may be inside CUDA, waiting for the very streams that this releases. */

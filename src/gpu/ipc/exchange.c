@@ -45,7 +45,7 @@ static muster_status offer_staging(exchange *x, mu_offer *offer) {
     const mu_ipc *ipc = x->team->ipc;
     size_t part = MU_MIN(mu_round_up(offer->longest, MU_IPC_ALIGNMENT), staged_piece(x));
     bool large = 2 * part * staging_parts(x) > SMALL_STAGING_BYTES;
-    mu_staging *staging = &x->team->staging[x->captured][large];
+    mu_staging *staging = &x->team->staging[(x->captured ? MU_FOR_GRAPHS : MU_FOR_CALLS) + large];
     if (!staging->data) {
         void *data = NULL;
         staging->bytes = large ? mu_ipc_staging_bytes : SMALL_STAGING_BYTES;

@@ -69,6 +69,8 @@ typedef struct mu_member_area {
 /* The driver's ids of the allocations that a rank has exported and not yet freed; 0: none. */
 typedef struct mu_exports {
     _Atomic uint64_t ids[MU_IPC_MOST_EXPORTS];
+    _Atomic uint64_t withdrawals;               /* rises after an id is cleared */
+    _Atomic uint64_t heeded[MU_IPC_MOST_RANKS]; /* how many of those each peer has acted on */
 } mu_exports;
 
 /* ---- In this process ---- */
@@ -77,6 +79,9 @@ typedef struct mu_staging {
     char *data;
     size_t bytes;
 } mu_staging;
+
+/* Graphs replay at times of their own, so they have staging of their own. */
+enum { MU_FOR_CALLS, MU_FOR_GRAPHS = 2, MU_STAGING_USES = 4 }; /* each is small, then large */
 
 /* This rank's end of a lane. It belongs to whoever is inside the lane. */
 typedef struct mu_team {
@@ -87,8 +92,7 @@ typedef struct mu_team {
     size_t first_area;
     uint64_t exchanges;
     uint64_t rounds;
-    /* Graphs replay at times of their own, so they have their own: [captured][large]. */
-    mu_staging staging[2][2];
+    mu_staging staging[MU_STAGING_USES];
     mu_event *last[2]; /* the end of the last operation: [captured] */
     uint64_t capture_id;
     _Atomic uint64_t matches; /* of transfers; any thread with the lock adds to it */
@@ -120,6 +124,11 @@ struct mu_ipc {
     mu_job cleanup; /* these three belong to cleanup.c */
     mu_list in_sweeper;
     _Atomic bool ending;
+
+    struct {
+        uint64_t withdrawals;
+        int64_t due_ns;
+    } asked; /* what the peers were last asked to heed; under the lock */
 
     int team_count;
     mu_team teams[]; /* for collectives, then a send's and a receive's for each peer */
@@ -205,10 +214,12 @@ muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_plac
                                 const char **address);
 /* Returns whether any export is left. */
 bool mu_buffers_withdraw_freed(mu_buffers *buffers);
+/* Withdraws the allocation at `base`, or with NULL all. It can be exported again. */
+void mu_buffers_withdraw(mu_buffers *buffers, const void *base);
 typedef enum mu_mappings { MU_NO_MAPPINGS, MU_SOME_MAPPINGS, MU_SOME_WITHDRAWN } mu_mappings;
 /* Does not wait, and needs no context. */
 mu_mappings mu_buffers_check_mappings(mu_buffers *buffers);
-/* Waits for the GPU's queued work if there is anything to unmap. */
+/* Waits for the GPU's queued work if there is anything to unmap. Then sets `heeded`. */
 void mu_buffers_unmap_withdrawn(mu_buffers *buffers);
 /* Withdraws and unmaps all. */
 void mu_buffers_clear(mu_buffers *buffers);
@@ -220,8 +231,18 @@ muster_status mu_cleanup_start(mu_ipc *ipc);
 void mu_cleanup_stop(mu_ipc *ipc);
 /* After a new export or mapping. */
 void mu_sweeper_wake(void);
+/* mu_transport's on_message: a peer waits for this rank to unmap. */
+void mu_cleanup_on_request(void *gpu, int peer, const void *data, size_t length);
 /* After a failure: ends the waits of this rank's streams. */
 void mu_ipc_release(mu_gpu *gpu);
+
+/* ---- reclaim.c ---- */
+
+/* These two as in mu_transport. */
+muster_status mu_ipc_reclaim(mu_gpu *gpu, int64_t deadline);
+muster_status mu_ipc_suspend(mu_lane *lane);
+/* In the context: frees all staging, and the kernel. */
+void mu_ipc_free_memory(mu_ipc *ipc);
 
 /* ---- marks.c ---- */
 

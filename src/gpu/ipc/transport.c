@@ -158,15 +158,10 @@ static void await_team(mu_team *team) {
     }
 }
 
-static void free_team(mu_team *team) {
-    const mu_cuda *cuda = team->ipc->cuda;
+static void destroy_events(mu_team *team) {
     for (int captured = 0; captured < 2; captured++) {
         if (team->last[captured])
-            cuda->cuEventDestroy_v2(team->last[captured]);
-        for (int large = 0; large < 2; large++) {
-            if (team->staging[captured][large].data)
-                cuda->cuMemFree_v2(team->staging[captured][large].data);
-        }
+            team->ipc->cuda->cuEventDestroy_v2(team->last[captured]);
     }
 }
 
@@ -194,9 +189,8 @@ static void free_lane(mu_lane *lane) {
         mu_cleanup_stop(ipc);
         mu_buffers_clear(ipc->buffers);
         for (int index = 0; index < ipc->team_count; index++)
-            free_team(&ipc->teams[index]);
-        if (ipc->module)
-            ipc->cuda->cuModuleUnload(ipc->module);
+            destroy_events(&ipc->teams[index]);
+        mu_ipc_free_memory(ipc);
         unpin(ipc);
     }
     mu_cuda_leave(ipc->cuda, pushed);
@@ -220,5 +214,8 @@ const mu_transport mu_ipc_transport = {.name = "ipc",
                                        .before_record = mu_ipc_mark,
                                        .before_wait = mu_ipc_await_mark,
                                        .is_over = mu_ipc_is_taken,
+                                       .suspend = mu_ipc_suspend,
+                                       .reclaim = mu_ipc_reclaim,
+                                       .on_message = mu_cleanup_on_request,
                                        .release = mu_ipc_release,
                                        .free_lane = free_lane};

@@ -61,4 +61,5 @@ void mu_channels_take(mu_lane *lane, int channels) {
 
 void mu_channels_give_back(mu_lane *lane) {
     *taken_on(lane->gpu) -= lane->connection->taken_sms;
+    lane->connection->taken_sms = 0;
 }

@@ -123,6 +123,52 @@ muster_status mu_comm_check(mu_comm *comm) {
     return check_outcome(comm->nccl, "a running NCCL operation", state);
 }
 
+/* Returns how many there are. */
+static int list_handles(const mu_comm *comm, mu_nccl_comm *handles[2]) {
+    handles[0] = comm->root;
+    handles[1] = comm->working;
+    return !handles[0] ? 0 : handles[1] == handles[0] ? 1 : 2;
+}
+
+/* NCCL refuses the question if its memory manager is turned off, and then cannot suspend either. */
+bool mu_comm_measure(const mu_comm *comm, uint64_t *bytes, uint64_t *pausable_bytes) {
+    const mu_nccl *nccl = comm->nccl;
+    mu_nccl_comm *handles[2];
+    if (!nccl->quirks.suspends)
+        return false;
+    for (int i = list_handles(comm, handles) - 1; i >= 0; i--) {
+        uint64_t total = 0;
+        uint64_t part = 0;
+        if (nccl->ncclCommMemStats(handles[i], MU_NCCL_TOTAL_BYTES, &total) != MU_NCCL_SUCCESS ||
+            nccl->ncclCommMemStats(handles[i], MU_NCCL_SUSPENDABLE_BYTES, &part) != MU_NCCL_SUCCESS)
+            return false;
+        *bytes += MU_MAX(total, part);
+        *pausable_bytes += part;
+    }
+    return true;
+}
+
+static muster_status set_paused(mu_comm *comm, bool pauses) {
+    const mu_nccl *nccl = comm->nccl;
+    const char *call = pauses ? "ncclCommSuspend" : "ncclCommResume";
+    mu_nccl_comm *handles[2];
+    for (int i = list_handles(comm, handles) - 1; i >= 0; i--) {
+        int result = pauses ? nccl->ncclCommSuspend(handles[i], MU_NCCL_SUSPEND_MEMORY)
+                            : nccl->ncclCommResume(handles[i]);
+        MU_TRY(check_outcome(nccl, call, result));
+        MU_TRY(await_job(comm, handles[i], call, MU_NEVER));
+    }
+    return MUSTER_OK;
+}
+
+muster_status mu_comm_pause(mu_comm *comm) {
+    return set_paused(comm, true);
+}
+
+muster_status mu_comm_unpause(mu_comm *comm) {
+    return set_paused(comm, false);
+}
+
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg) {
     const mu_nccl *nccl = comm->nccl;
     mu_nccl_comm *working = comm->working;
@@ -149,8 +195,8 @@ static muster_status finalize(const mu_nccl *nccl, mu_nccl_comm *handle, int64_t
 
 /* Finalizing tells NCCL's threads to end and destroying waits for them, so both are told first. */
 muster_status mu_comm_finish(mu_comm *comm, int64_t deadline) {
-    mu_nccl_comm *handles[] = {comm->root, comm->working};
-    int count = !comm->root ? 0 : comm->working == comm->root ? 1 : 2;
+    mu_nccl_comm *handles[2];
+    int count = list_handles(comm, handles);
     for (int i = count - 1; i >= 0; i--)
         MU_TRY(finalize(comm->nccl, handles[i], deadline));
     /* Whether a failed Destroy has freed its handle is unknown, so it is never used again. */

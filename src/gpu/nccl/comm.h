@@ -37,6 +37,12 @@ muster_status mu_comm_submit(mu_comm *comm, mu_issuer *issue, const void *arg);
 /* Reports an error that NCCL's threads have met. Never blocks. */
 muster_status mu_comm_check(mu_comm *comm);
 
+/* Adds its device memory, and how much of that a pause gives back. False if it cannot pause. */
+bool mu_comm_measure(const mu_comm *comm, uint64_t *bytes, uint64_t *pausable_bytes);
+/* NCCL's own suspend and resume. All ranks call, and the first waits for the whole device. */
+muster_status mu_comm_pause(mu_comm *comm);
+muster_status mu_comm_unpause(mu_comm *comm);
+
 /* Makes a thread that is stuck inside return, where the version allows it. Calls `await_exit`
  * before it frees anything. May block for good. */
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg);

@@ -123,7 +123,8 @@ static muster_status gather_ids(mu_gpu *gpu, int *roots) {
                                count * sizeof *gpu->nccl->ids);
 }
 
-static muster_status share_ids(mu_gpu *gpu) {
+muster_status mu_nccl_share_ids(mu_gpu *gpu) {
+    free(gpu->nccl->ids);
     bool scalable = mu_nccl_of(gpu)->quirks.scalable_init;
     gpu->nccl->id_count = scalable ? (gpu->ledger->size - 1) / mu_ranks_per_root + 1 : 1;
     gpu->nccl->ids = calloc(gpu->nccl->id_count, sizeof *gpu->nccl->ids);
@@ -145,7 +146,7 @@ muster_status mu_nccl_form(mu_gpu *gpu) {
     mu_progress_until(gpu->ledger, split_is_over, gpu, MU_NEVER);
     MU_TRY(compare_profiles(gpu, &all_inherited));
     MU_TRY(mu_check_form(gpu));
-    return all_inherited ? MUSTER_OK : share_ids(gpu);
+    return all_inherited ? MUSTER_OK : mu_nccl_share_ids(gpu);
 }
 
 static bool is_on(const char *variable) {

@@ -17,7 +17,8 @@ static void on_message(void *arg, int peer, const void *data, size_t length) {
     if (length != sizeof offer)
         return;
     memcpy(&offer, data, length);
-    muster_status status = mu_lane_get(gpu, offer.sends ? MU_LANE_RECV : MU_LANE_SEND, peer, &lane);
+    muster_status status =
+        mu_lane_make(gpu, offer.sends ? MU_LANE_RECV : MU_LANE_SEND, peer, true, &lane);
     if (status != MUSTER_OK) {
         if (!gpu->stopping)
             mu_ledger_fail_here(gpu->ledger, status);

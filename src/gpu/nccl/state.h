@@ -69,7 +69,7 @@ muster_status mu_nccl_launch(mu_task *task, mu_stream *stream);
 int mu_channels_propose(const mu_lane *lane);
 /* With the lock: counts them against the GPU's SMs, in place of any that the lane took before. */
 void mu_channels_take(mu_lane *lane, int channels);
-/* Once the lane's communicator is gone. */
+/* With the lock, once the lane's communicator is gone. */
 void mu_channels_give_back(mu_lane *lane);
 
 /* ---- stack.c ---- */
@@ -90,6 +90,14 @@ mu_nccl_comm *mu_split_take(mu_gpu *child);
 
 /* mu_transport's finish_forming. */
 muster_status mu_nccl_heed_settings(mu_gpu *gpu);
+/* Has the ranks agree on new ids for the collective lane's communicator. */
+muster_status mu_nccl_share_ids(mu_gpu *gpu);
+
+/* ---- suspend.c: as in mu_transport ---- */
+
+void mu_nccl_survey(mu_lane *lane, mu_holdings *holdings);
+muster_status mu_nccl_suspend(mu_lane *lane);
+muster_status mu_nccl_resume(mu_lane *lane);
 
 /* ---- rescue.c ---- */
 

@@ -71,8 +71,9 @@ static void abort_lane(mu_lane *lane) {
     if (unused)
         connection->comm.offspring = unused;
     mu_comm_abort(&connection->comm);
-    if (connection->taken_sms > 0)
-        mu_channels_give_back(lane);
+    mu_ledger_lock(lane->gpu->ledger);
+    mu_channels_give_back(lane);
+    mu_ledger_unlock(lane->gpu->ledger);
 }
 
 const mu_transport mu_nccl_transport = {.name = "nccl",
@@ -92,6 +93,9 @@ const mu_transport mu_nccl_transport = {.name = "nccl",
                                         .queue_split = mu_split_queue,
                                         .run_split = mu_split_run,
                                         .cancel_split = mu_split_cancel,
+                                        .survey = mu_nccl_survey,
+                                        .suspend = mu_nccl_suspend,
+                                        .resume = mu_nccl_resume,
                                         .interrupt = mu_rescue_start,
                                         .close = close_lane,
                                         .abort = abort_lane};

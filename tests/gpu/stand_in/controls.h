@@ -51,6 +51,7 @@ typedef struct stand_in_controls {
     _Atomic int own_jobs;     /* those of them that the process's first thread asked for */
     _Atomic int id_count;     /* of the last communicator made from ids */
     _Atomic int splits;
+    _Atomic int suspended; /* communicators that ncclCommSuspend has left so */
     _Atomic int registrations;
     _Atomic int min_ctas;
     _Atomic int max_ctas;

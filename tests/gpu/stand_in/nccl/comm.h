@@ -97,6 +97,7 @@ typedef struct resources {
     bool has_multicast_buffers;
     bool has_network_buffers[2]; /* for sends, and for receives */
     int64_t device_bytes;
+    int64_t suspendable_bytes; /* a part of them, bar while it is suspended */
     int64_t shm_bytes;
     int64_t multicast_slots;
 } resources;
@@ -114,6 +115,7 @@ struct mu_nccl_comm {
     own_op own_ops[MOST_OWN_OPS];
     bool blocking;
     bool finalized;
+    _Atomic bool suspended;
     _Atomic bool revoked;
     _Atomic bool stop;
     _Atomic int state;
@@ -168,6 +170,8 @@ int launch_requests(mu_nccl_comm *comm);
 int take_for_comm(mu_nccl_comm *comm);
 int take_for_connection(mu_nccl_comm *comm, const request *call);
 void give_back_resources(mu_nccl_comm *comm);
+void suspend_resources(mu_nccl_comm *comm);
+int resume_resources(mu_nccl_comm *comm);
 /* How many blocks a kernel of the communicator's requests has. */
 int count_blocks(const mu_nccl_comm *comm);
 

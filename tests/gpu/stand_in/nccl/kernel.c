@@ -126,6 +126,8 @@ static bool push_all(plan *p, bool aborted) {
 }
 
 static bool step(void *arg) {
+    if (((plan *)arg)->comm->suspended)
+        stand_in_die("a kernel touches the unmapped memory of a suspended communicator");
     plan *p = arg;
     mu_nccl_comm *comm = p->comm;
     if (comm->running && comm->running != p)

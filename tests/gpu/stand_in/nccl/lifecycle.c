@@ -229,6 +229,8 @@ int ncclCommSplit(mu_nccl_comm *comm, int color, int key, mu_nccl_comm **child,
     int result = begin_call(comm, __func__);
     if (result != MU_NCCL_SUCCESS || !accept_config(config))
         return end_call(comm, result != MU_NCCL_SUCCESS ? result : INVALID_ARGUMENT);
+    if (comm->suspended)
+        stand_in_die("a suspended communicator was split");
     *child = NULL;
     comm->offer = (split_offer){.color = color, .key = key};
     comm->child = child;
@@ -290,6 +292,7 @@ void free_comm(mu_nccl_comm *comm) {
     release_id(&comm->id);
     give_back_resources(comm);
     stand_in.communicators--;
+    stand_in.suspended -= comm->suspended;
     stand_in.registrations -= comm->registrations;
     stand_in_count_streams(-STREAMS_PER_COMM);
     cuEventDestroy_v2(comm->order);

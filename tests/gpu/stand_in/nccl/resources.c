@@ -45,6 +45,23 @@ static int take_memory(mu_nccl_comm *comm, int64_t bytes) {
                                                                                : CUDA_FAILED;
 }
 
+/* Of its memory, NCCL can suspend only the buffers for peers on the same node. */
+static int take_buffers(mu_nccl_comm *comm, int64_t bytes, bool are_for_node) {
+    int result = take_memory(comm, bytes);
+    if (result == MU_NCCL_SUCCESS && are_for_node && stand_in_setting("NCCL_CUMEM_ENABLE", 1))
+        comm->used.suspendable_bytes += bytes;
+    return result;
+}
+
+void suspend_resources(mu_nccl_comm *comm) {
+    stand_in_get_node()->device_bytes[comm->device] -= comm->used.suspendable_bytes;
+    comm->used.device_bytes -= comm->used.suspendable_bytes;
+}
+
+int resume_resources(mu_nccl_comm *comm) {
+    return take_memory(comm, comm->used.suspendable_bytes);
+}
+
 static int take_proxy(mu_nccl_comm *comm) {
     int64_t limit = stand_in_setting("STAND_IN_SHM_MIB", INT32_MAX) * MIB;
     bool has_it = comm->used.shm_bytes > 0 || take(&stand_in_get_node()->shm_bytes,
@@ -68,7 +85,8 @@ static int take_for_collectives(mu_nccl_comm *comm, bool may_multicast) {
     int result = MU_NCCL_SUCCESS;
     if (comm->size > 1 && !used->has_ring) {
         used->has_ring = true;
-        result = take_memory(comm, used->channels * (RECEIVER_BYTES + SENDER_BYTES));
+        result = take_buffers(comm, used->channels * (RECEIVER_BYTES + SENDER_BYTES),
+                              !spans_nodes(comm));
         if (result == MU_NCCL_SUCCESS && spans_nodes(comm))
             result = take_proxy(comm);
     }
@@ -121,8 +139,9 @@ int take_for_connection(mu_nccl_comm *comm, const request *call) {
     if (call->peer == comm->rank)
         return MU_NCCL_SUCCESS;
     if (is_local(comm, call->peer))
-        return take_memory(comm, channels_per_peer(comm) *
-                                     (call->kind == RECV ? RECEIVER_BYTES : SENDER_BYTES));
+        return take_buffers(
+            comm, channels_per_peer(comm) * (call->kind == RECV ? RECEIVER_BYTES : SENDER_BYTES),
+            true);
     bool *has_buffers = &comm->used.has_network_buffers[call->kind == RECV];
     int result = take_proxy(comm);
     if (result == MU_NCCL_SUCCESS && !*has_buffers)
