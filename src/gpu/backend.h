@@ -71,7 +71,9 @@ struct mu_task {
         struct {
             bool matched;
             bool awaited_peers;
-            uint64_t last_round;
+            /* The peers have read its data once this counter of theirs has this value. */
+            int taken_counter;
+            uint64_t taken_value;
             uint32_t marked[MU_MARK_COUNT];
         } ipc;
     } use;

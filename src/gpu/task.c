@@ -157,11 +157,22 @@ static void watch_for_errors(mu_task *task) {
         mu_lane_poll(task->lane, now);
 }
 
+static mu_task *next_to_end(mu_lane *lane) {
+    const mu_transport *transport = mu_lane_transport(lane);
+    MU_LIST_EACH(node, &lane->in_flight) {
+        if (!transport->may_end || !mu_lane_has_peers(lane) || transport->may_end(mu_task_at(node)))
+            return mu_task_at(node);
+    }
+    return NULL;
+}
+
 /* With the lock, which it drops meanwhile. */
 static bool poll_oldest(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
-    mu_task *task = mu_task_at(lane->in_flight.next);
+    mu_task *task = next_to_end(lane);
     const mu_transport *transport = gpu->transport;
+    if (!task)
+        return false;
     task->references++;
     mu_ledger_unlock(gpu->ledger);
     int result = gpu->cuda.cuEventQuery(task->done);
@@ -182,9 +193,8 @@ static bool poll_lanes(mu_gpu *gpu) {
     mu_ledger_lock(gpu->ledger);
     MU_LIST_EACH(node, &gpu->lanes) {
         mu_lane *lane = MU_CONTAINER(node, mu_lane, link);
-        for (int i = 0; i < MOST_FINISHED_AT_ONCE && lane->state == MU_LANE_READY &&
-                        !mu_list_empty(&lane->in_flight) && poll_oldest(lane);
-             i++)
+        for (int i = 0;
+             i < MOST_FINISHED_AT_ONCE && lane->state == MU_LANE_READY && poll_oldest(lane); i++)
             moved = true;
     }
     if (moved)

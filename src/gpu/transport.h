@@ -74,6 +74,9 @@ typedef struct mu_transport {
 
     /* ---- Polling ---- */
 
+    /* Optional. With the lock: false for a submitted task that cannot end yet, and that later
+     * ones may overtake. */
+    bool (*may_end)(const mu_task *task);
     /* Optional. Once the `done` event has passed: whether the peers have finished with the task. */
     bool (*is_over)(const mu_task *task);
     /* Optional. Reports an error of the work that is running. Never blocks. */

@@ -146,12 +146,12 @@ SHARED_TEST(a_rank_that_cannot_unmap_is_named_and_one_that_has_closed_is_not_awa
     muster_group_close(groups[1]);
 }
 
-SERIAL_TEST(two_ranks_that_send_first_hear_of_the_cycle, 2) {
+SERIAL_TEST(two_ranks_that_send_much_first_hear_of_the_cycle, 2) {
     muster_group *group = gpu_open();
-    int32_t *number = gpu_number(0);
+    void *data = gpu_alloc(LARGE);
     job_sync();
     CHECK_ERROR(
-        muster_send(group, number, 1, MUSTER_I32, 1 - rank, MUSTER_CALL(.timeout_ms = 1000)),
+        muster_send(group, data, LARGE, MUSTER_U8, 1 - rank, MUSTER_CALL(.timeout_ms = 1000)),
         MUSTER_ERR_TIMEOUT, "cycle", "rank 0", "rank 1");
     muster_group_close(group);
 }
@@ -163,8 +163,9 @@ SERIAL_TEST(calls_that_differ_move_no_data, 2) {
     CHECK_OK(muster_group_split(group, 0, 0, &child));
     CHECK_OK(muster_group_ready(child, MUSTER_FOREVER));
     CHECK_ERROR(sum(group, data, LARGE - 4 * rank, NULL), MUSTER_ERR_MISMATCH, "rank 0", "rank 1");
-    CHECK_ERROR(rank ? muster_recv(child, data, 2, MUSTER_I32, 0, NULL)
-                     : muster_send(child, data, 3, MUSTER_I32, 1, NULL),
+    if (rank == 0)
+        muster_send(child, data, 3, MUSTER_I32, 1, NULL);
+    CHECK_ERROR(rank ? muster_recv(child, data, 2, MUSTER_I32, 0, NULL) : muster_group_flush(child),
                 MUSTER_ERR_MISMATCH, "3 x i32", "2 x i32");
     muster_group_close(child);
     muster_group_close(group);

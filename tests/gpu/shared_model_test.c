@@ -7,8 +7,9 @@
 
 #include <stdlib.h>
 
-/* So that small buffers take every path: direct, staged, and staged in many rounds. */
+/* So that small buffers take every path: buffered, direct, staged, and staged in many rounds. */
 static void shrink_limits(void) {
+    mu_ipc_buffered_bytes = 256;
     mu_ipc_direct_bytes = 2 * MU_KIB;
     mu_ipc_staging_bytes = (gpu_is_real() ? 1024 : 32) * MU_KIB;
     setenv("STAND_IN_SMALL_BYTES", "2048", 1);

@@ -11,11 +11,11 @@ static void start_late(mu_ipc *ipc, uint64_t count) {
     CHECK(ipc);
     for (mu_team *team = ipc->teams; team < ipc->teams + ipc->team_count; team++) {
         mu_member_area *area = mu_team_area(team, team->self);
-        team->rounds = team->exchanges = count;
+        team->buffered = team->rounds = team->exchanges = count;
         area->offered = count;
-        for (int milestone = 0; milestone < MU_MILESTONES; milestone++) {
-            area->promised[milestone] = count;
-            ipc->words[team->first_area + team->self].reached[milestone] = (uint32_t)count;
+        for (int counter = 0; counter < MU_COUNTERS; counter++) {
+            area->promised[counter] = count;
+            ipc->words[team->first_area + team->self].reached[counter] = (uint32_t)count;
         }
     }
     for (int mark = 0; mark < MU_MARK_COUNT * ROUNDS; mark++)
@@ -55,7 +55,9 @@ SHARED_TEST(the_words_of_streams_wrap, SIZE) {
         start_late(group->gpu->ipc, (UINT64_C(1) << bits) - SHORT_BY);
         for (int round = 0; round < ROUNDS; round++) {
             add_up_behind_a_gate(group, rank, round, stream);
+            mu_ipc_buffered_bytes = round % 2 ? 0 : sizeof(int32_t);
             pass_on(group, rank, round);
+            CHECK_OK(muster_group_flush(group));
         }
         CHECK_OK(muster_group_close(group));
     }

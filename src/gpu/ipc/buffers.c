@@ -7,8 +7,8 @@
 
 #include <stdlib.h>
 
-/* Four for each lane that this rank can give through. */
-enum { STAGING_SLOTS = 4 * MU_IPC_MOST_RANKS };
+/* For each lane that this rank can give through. */
+enum { STAGING_SLOTS = MU_STAGING_USES * MU_IPC_MOST_RANKS };
 /* Enough for another group of this process to sweep away its mapping of a freed allocation. */
 #define STALE_WAIT_NS (2 * MU_SECOND)
 
@@ -122,8 +122,8 @@ static bool can_export(const mu_cuda *cuda, const allocation *found, const char 
     return false;
 }
 
-bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool is_staging,
-                       mu_ipc_place *place) {
+static bool export_range(mu_buffers *buffers, const void *data, size_t bytes, bool is_staging,
+                         mu_ipc_place *place) {
     const mu_cuda *cuda = buffers->ipc->cuda;
     allocation found;
     if (!look_up(cuda, data, &found) || !can_export(cuda, &found, data, bytes))
@@ -136,6 +136,23 @@ bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool
                                 buffers->exports[slot].handle};
     mu_lock_drop(&buffers->exporting);
     return exported;
+}
+
+bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, mu_ipc_place *place) {
+    return export_range(buffers, data, bytes, false, place);
+}
+
+muster_status mu_buffers_export_staging(mu_buffers *buffers, mu_staging *staging, size_t bytes,
+                                        mu_ipc_place *place) {
+    if (!staging->data) {
+        void *data = NULL;
+        MU_TRY(MU_CUDA(buffers->ipc->cuda, cuMemAlloc_v2, &data, bytes));
+        *staging = (mu_staging){data, bytes};
+    }
+    if (export_range(buffers, staging->data, staging->bytes, true, place))
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_DEVICE, "a staging buffer cannot be shared: %s",
+                    muster_last_error());
 }
 
 /* ---- Imports ---- */

@@ -42,19 +42,12 @@ static size_t staged_piece(const exchange *x) {
 /* ---- Offers ---- */
 
 static muster_status offer_staging(exchange *x, mu_offer *offer) {
-    const mu_ipc *ipc = x->team->ipc;
     size_t part = MU_MIN(mu_round_up(offer->longest, MU_IPC_ALIGNMENT), staged_piece(x));
     bool large = 2 * part * staging_parts(x) > SMALL_STAGING_BYTES;
     mu_staging *staging = &x->team->staging[(x->captured ? MU_FOR_GRAPHS : MU_FOR_CALLS) + large];
-    if (!staging->data) {
-        void *data = NULL;
-        staging->bytes = large ? mu_ipc_staging_bytes : SMALL_STAGING_BYTES;
-        MU_TRY(MU_CUDA(ipc->cuda, cuMemAlloc_v2, &data, staging->bytes));
-        staging->data = data;
-    }
-    if (!mu_buffers_export(ipc->buffers, staging->data, staging->bytes, true, &offer->place))
-        return mu_error(MUSTER_ERR_DEVICE, "a staging buffer cannot be shared: %s",
-                        muster_last_error());
+    MU_TRY(mu_buffers_export_staging(x->team->ipc->buffers, staging,
+                                     large ? mu_ipc_staging_bytes : SMALL_STAGING_BYTES,
+                                     &offer->place));
     x->staging = staging->data;
     offer->staged = true;
     offer->half_bytes = staging->bytes / 2;
@@ -74,9 +67,8 @@ static muster_status make_offer(exchange *x) {
     }
     if (!x->readers || plan->meets)
         return MUSTER_OK;
-    bool direct =
-        !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
-        mu_buffers_export(x->team->ipc->buffers, plan->in, plan->in_bytes, false, &offer->place);
+    bool direct = !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
+                  mu_buffers_export(x->team->ipc->buffers, plan->in, plan->in_bytes, &offer->place);
     return direct ? MUSTER_OK : offer_staging(x, offer);
 }
 
@@ -89,8 +81,12 @@ static bool have_all_offered(const void *arg) {
     return true;
 }
 
-static int job_rank_of(const mu_team *team, int member) {
-    return mu_ledger_job_rank(team->ipc->gpu->ledger, team->ranks[member]);
+muster_status mu_team_refuse_capture(const mu_team *team, int capturing, int other) {
+    const mu_ledger *ledger = team->ipc->gpu->ledger;
+    return mu_error(MUSTER_ERR_MISMATCH,
+                    "rank %d captures a call in a CUDA graph, and rank %d does not",
+                    mu_ledger_job_rank(ledger, team->ranks[capturing]),
+                    mu_ledger_job_rank(ledger, team->ranks[other]));
 }
 
 /* The calls are known to match, and so do the offers' spans. */
@@ -100,10 +96,8 @@ static muster_status read_offers(exchange *x) {
     for (int member = 0; member < team->count; member++) {
         const mu_offer *offer = offer_of(x, member);
         if (offer->captured != x->captured)
-            return mu_error(MUSTER_ERR_MISMATCH,
-                            "rank %d captures a call in a CUDA graph, and rank %d does not",
-                            job_rank_of(team, x->captured ? team->self : member),
-                            job_rank_of(team, x->captured ? member : team->self));
+            return x->captured ? mu_team_refuse_capture(team, team->self, member)
+                               : mu_team_refuse_capture(team, member, team->self);
         any_staged |= offer->staged;
         x->longest = MU_MAX(x->longest, offer->longest);
     }
@@ -178,10 +172,13 @@ static bool has_no_failure(const void *ledger) {
     return !mu_ledger_machine_has_failure(ledger);
 }
 
+muster_status mu_team_await_health(const mu_team *team) {
+    mu_gpu *gpu = team->ipc->gpu;
+    return mu_gpu_await_host(gpu, has_no_failure, gpu->ledger, MU_NEVER);
+}
+
 static muster_status drain(const exchange *x, size_t at) {
-    /* A failed peer's buffers are its program's again. Its verdict is on the way, and ends this. */
-    mu_gpu *gpu = x->team->ipc->gpu;
-    MU_TRY(mu_gpu_await_host(gpu, has_no_failure, gpu->ledger, MU_NEVER));
+    MU_TRY(mu_team_await_health(x->team));
     if (x->plan->reduction)
         return reduce(x, at);
     for (int member = 0; member < x->team->count; member++) {
@@ -207,10 +204,11 @@ static muster_status run_round(const exchange *x, size_t at) {
             mu_signal_await(team, x->stream, mu_team_others(team), MU_DRAINED, team->rounds - 2));
     MU_TRY(fill(x, at));
     if (all_report || x->readers)
-        MU_TRY(mu_signal(team, x->stream, MU_FILLED));
+        MU_TRY(mu_signal(team, x->stream, MU_FILLED, team->rounds));
     MU_TRY(mu_signal_await(team, x->stream, x->sources, MU_FILLED, team->rounds));
     MU_TRY(drain(x, at));
-    return all_report || x->sources ? mu_signal(team, x->stream, MU_DRAINED) : MUSTER_OK;
+    return all_report || x->sources ? mu_signal(team, x->stream, MU_DRAINED, team->rounds)
+                                    : MUSTER_OK;
 }
 
 /* It leaves all flags down and the staging free, whichever graph comes next. */

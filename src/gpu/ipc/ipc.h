@@ -4,7 +4,8 @@
  * wait for. A waiting stream blocks its hardware queue, and with it other streams; and a thread
  * that waits for the device can hold up every other thread's CUDA calls. Hence the one rule: a wait
  * is put on a stream only after the write that ends it has been put on the peer's. So an operation
- * reaches its stream only once the peers have called too, and then needs no more help. */
+ * reaches its stream only once the peers have called too, and then needs no more help. A small send
+ * that is copied to a free slot waits for nothing that its receiver has yet to do. */
 #ifndef MU_GPU_IPC_IPC_H
 #define MU_GPU_IPC_IPC_H
 
@@ -15,7 +16,9 @@ typedef struct mu_ipc mu_ipc;
 extern const mu_transport mu_ipc_transport;
 /* A buffer of more than this is offered as it is; a smaller one is quicker to copy than to map. */
 extern size_t mu_ipc_direct_bytes;
-/* Of a lane's larger staging buffer. Tests lower both. */
+/* A send of up to this is buffered. */
+extern size_t mu_ipc_buffered_bytes;
+/* Of a lane's larger staging buffer. Tests lower all three. */
 extern size_t mu_ipc_staging_bytes;
 
 /* False if the settings or the size rule it out, whatever the other ranks say. */

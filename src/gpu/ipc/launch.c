@@ -2,9 +2,11 @@
 #include "gpu/ipc/state.h"
 
 typedef struct launch {
+    mu_task *task;
     mu_team *team;
     mu_stream *stream;
     bool captured;
+    bool buffers; /* a small send that has a slot */
 } launch;
 
 static muster_status run(const launch *l, const mu_plan *plan) {
@@ -12,6 +14,12 @@ static muster_status run(const launch *l, const mu_plan *plan) {
 }
 
 static muster_status run_transfer(const launch *l, const mu_op *op) {
+    uint64_t number = 0;
+    if (l->buffers)
+        return mu_ipc_buffer_send(l->task, l->stream);
+    MU_TRY(mu_ipc_find_buffered(l->task, &number));
+    if (number)
+        return mu_ipc_take_buffered(l->task, number, l->stream);
     mu_plan plan = {.in = op->in, .out = op->out, .in_bytes = mu_op_in_bytes(op)};
     plan.given[MU_RECEIVER].bytes = plan.in_bytes;
     plan.taken[MU_SENDER].bytes = mu_op_out_bytes(op);
@@ -92,7 +100,8 @@ static muster_status run_entries(const launch *l, mu_op *op) {
 
 /* A lane's operations share its words and its staging, so whatever their streams they run one after
  * another. The end is marked after an error too, as the teardown waits for it. */
-static muster_status run_after_last(const launch *l, const mu_task *task) {
+static muster_status run_after_last(const launch *l) {
+    const mu_task *task = l->task;
     const mu_cuda *cuda = l->team->ipc->cuda;
     mu_event **last = &l->team->last[l->captured];
     if (!*last)
@@ -108,26 +117,31 @@ static muster_status run_after_last(const launch *l, const mu_task *task) {
 }
 
 muster_status mu_ipc_launch(mu_task *task, mu_stream *stream) {
-    launch l = {mu_team_of(task->lane), stream, task->use.graph != NULL};
+    launch l = {task, mu_team_of(task->lane), stream, task->use.graph != NULL,
+                mu_ipc_may_buffer(task)};
     const mu_cuda *cuda = l.team->ipc->cuda;
     uint64_t rounds_before = l.team->rounds;
-    MU_TRY(mu_ipc_await_check(task, MU_NEVER));
+    if (!l.buffers)
+        MU_TRY(mu_ipc_await_check(task, MU_NEVER));
     int mode = mu_cuda_relax(cuda);
-    muster_status status = run_after_last(&l, task);
+    muster_status status = run_after_last(&l);
     mu_cuda_restore_mode(cuda, mode);
-    if (l.team->rounds > rounds_before && task->lane->kind != MU_LANE_RECV)
-        task->use.ipc.last_round = l.team->rounds;
+    if (l.team->rounds > rounds_before && task->lane->kind != MU_LANE_RECV) {
+        task->use.ipc.taken_counter = MU_DRAINED;
+        task->use.ipc.taken_value = l.team->rounds;
+    }
     return status;
 }
 
 /* The stream goes on once its data is in staging. The program must not: it may free that by closing
  * the group, or by exiting. */
 bool mu_ipc_is_taken(const mu_task *task) {
-    if (!task->use.ipc.last_round)
+    if (!task->use.ipc.taken_value)
         return true;
     const mu_team *team = mu_team_of(task->lane);
     MU_EACH_MEMBER(member, mu_team_others(team)) {
-        if (!mu_signal_is_reached(team, member, MU_DRAINED, task->use.ipc.last_round))
+        if (!mu_signal_is_reached(team, member, task->use.ipc.taken_counter,
+                                  task->use.ipc.taken_value))
             return false;
     }
     return true;

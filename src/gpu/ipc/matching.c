@@ -12,25 +12,34 @@ void mu_team_notify(const mu_team *team) {
 }
 
 /* Both ends see their matches in the same order, and so keep their queues alike. */
+static void move_behind_matched(mu_task *task) {
+    mu_list *before = task->link.previous;
+    while (before != &task->lane->queue && !mu_task_at(before)->use.ipc.matched)
+        before = before->previous;
+    mu_list_remove(&task->link);
+    mu_list_append(before->next, &task->link);
+}
+
 void mu_ipc_on_match(void *gpu, mu_op *transfer) {
     if (((mu_gpu *)gpu)->stopping)
         return;
     mu_task *task = transfer->device.task;
     mu_lane *lane = task->lane;
-    mu_list *before = task->link.previous;
-    while (before != &lane->queue && !mu_task_at(before)->use.ipc.matched)
-        before = before->previous;
-    mu_list_remove(&task->link);
-    mu_list_append(before->next, &task->link);
+    if (mu_op_get_state(transfer) == MU_POSTED) /* a buffered send has left the queue */
+        move_behind_matched(task);
     task->use.ipc.matched = true;
     mu_team_of(lane)->matches++;
-    if (task->use.handed_over)
+    if (task->use.handed_over && !mu_list_empty(&lane->queue))
         mu_lane_wake(lane);
     mu_ledger_wake(transfer->ledger);
 }
 
 bool mu_ipc_is_matched(const mu_task *task) {
     return task->lane->kind == MU_LANE_COLLECTIVE || task->use.ipc.matched;
+}
+
+bool mu_ipc_may_launch(const mu_task *task) {
+    return mu_ipc_is_matched(task) || mu_ipc_may_buffer(task);
 }
 
 static bool is_checked(const void *task) {
@@ -41,22 +50,31 @@ muster_status mu_ipc_await_check(mu_task *task, int64_t deadline) {
     return mu_gpu_await_host(task->lane->gpu, is_checked, task, deadline);
 }
 
-void mu_ipc_await_peers(mu_task *task, int64_t deadline) {
-    task->use.ipc.awaited_peers = mu_ipc_await_check(task, deadline) == MUSTER_OK;
+static bool needs_no_more_of_peers(const void *task) {
+    return is_checked(task) || mu_ipc_may_buffer(task);
 }
 
-bool mu_ipc_has_awaited_peers(const mu_task *task) {
-    return task->use.ipc.awaited_peers;
+void mu_ipc_await_peers(mu_task *task, int64_t deadline) {
+    (void)mu_gpu_await_host(task->lane->gpu, needs_no_more_of_peers, task, deadline);
+    task->use.ipc.awaited_peers = is_checked(task);
+}
+
+/* Allocating the ring may wait for the device, so it is left to the lane's thread. */
+bool mu_ipc_launches_at_once(const mu_task *task) {
+    return task->use.ipc.awaited_peers ||
+           (mu_ipc_may_buffer(task) && mu_team_of(task->lane)->staging[MU_FOR_SMALL_SENDS].data);
 }
 
 typedef struct last_look {
     const mu_lane *lane;
     uint64_t matches;
+    bool wants_slot;
 } last_look;
 
-static bool has_new_match(const void *arg) {
+static bool has_news(const void *arg) {
     const last_look *seen = arg;
-    return mu_team_of(seen->lane)->matches != seen->matches;
+    const mu_team *team = mu_team_of(seen->lane);
+    return team->matches != seen->matches || (seen->wants_slot && mu_team_has_free_slot(team));
 }
 
 /* The group's background thread would find the match too, but it looks only now and then. */
@@ -64,11 +82,11 @@ bool mu_ipc_await_match(mu_lane *lane, int64_t deadline) {
     if (lane->kind == MU_LANE_SELF || mu_list_empty(&lane->queue))
         return false;
     const mu_task *first = mu_task_at(lane->queue.next);
-    if (!first->use.handed_over || mu_ipc_is_matched(first))
+    if (!first->use.handed_over || mu_ipc_may_launch(first))
         return false;
-    last_look seen = {lane, mu_team_of(lane)->matches};
+    last_look seen = {lane, mu_team_of(lane)->matches, mu_ipc_is_small_send(first)};
     mu_ledger_unlock(lane->gpu->ledger);
-    (void)mu_gpu_await_host(lane->gpu, has_new_match, &seen, deadline);
+    (void)mu_gpu_await_host(lane->gpu, has_news, &seen, deadline);
     mu_ledger_lock(lane->gpu->ledger);
     return true;
 }

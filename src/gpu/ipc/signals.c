@@ -25,37 +25,36 @@ static muster_status await_word(const mu_team *team, mu_stream *stream, _Atomic 
                    MU_CUDA_WAIT_AT_LEAST);
 }
 
-muster_status mu_signal(mu_team *team, mu_stream *stream, mu_milestone milestone) {
-    MU_TRY(write_word(team, stream, &words_of(team, team->self)->reached[milestone],
-                      (uint32_t)team->rounds));
-    mu_team_area(team, team->self)->promised[milestone] = team->rounds;
+muster_status mu_signal(mu_team *team, mu_stream *stream, int counter, uint64_t value) {
+    MU_TRY(
+        write_word(team, stream, &words_of(team, team->self)->reached[counter], (uint32_t)value));
+    mu_team_area(team, team->self)->promised[counter] = value;
     mu_team_notify(team);
     return MUSTER_OK;
 }
 
-bool mu_signal_is_reached(const mu_team *team, int64_t member, mu_milestone milestone,
-                          uint64_t round) {
-    return (int32_t)(words_of(team, member)->reached[milestone] - (uint32_t)round) >= 0;
+bool mu_signal_is_reached(const mu_team *team, int64_t member, int counter, uint64_t value) {
+    return (int32_t)(words_of(team, member)->reached[counter] - (uint32_t)value) >= 0;
 }
 
 typedef struct promise {
     const _Atomic uint64_t *made;
-    uint64_t round;
+    uint64_t value;
 } promise;
 
 static bool is_made(const void *arg) {
     const promise *wanted = arg;
-    return *wanted->made >= wanted->round;
+    return *wanted->made >= wanted->value;
 }
 
-muster_status mu_signal_await(mu_team *team, mu_stream *stream, mu_members members,
-                              mu_milestone milestone, uint64_t round) {
+muster_status mu_signal_await(mu_team *team, mu_stream *stream, mu_members members, int counter,
+                              uint64_t value) {
     MU_EACH_MEMBER(member, members) {
-        promise wanted = {&mu_team_area(team, member)->promised[milestone], round};
+        promise wanted = {&mu_team_area(team, member)->promised[counter], value};
         MU_TRY(mu_gpu_await_host(team->ipc->gpu, is_made, &wanted, MU_NEVER));
-        if (!mu_signal_is_reached(team, member, milestone, round))
-            MU_TRY(await_word(team, stream, &words_of(team, member)->reached[milestone],
-                              (uint32_t)round));
+        if (!mu_signal_is_reached(team, member, counter, value))
+            MU_TRY(await_word(team, stream, &words_of(team, member)->reached[counter],
+                              (uint32_t)value));
     }
     return MUSTER_OK;
 }
@@ -77,13 +76,14 @@ muster_status mu_flags_await(mu_team *team, mu_stream *stream, mu_members member
     return MUSTER_OK;
 }
 
-static bool force_team(const mu_team *team, mu_milestone milestone) {
+static bool force_member(const mu_team *team, int64_t member) {
     bool undone = false;
-    MU_EACH_MEMBER(member, mu_team_others(team)) {
-        uint32_t ahead = (uint32_t)mu_team_area(team, member)->promised[milestone] + FAR_AHEAD;
-        undone |= atomic_exchange(&words_of(team, member)->reached[milestone], ahead) != ahead;
-        undone |= !atomic_exchange(&words_of(team, team->self)->flags[milestone][member], 1);
+    for (int counter = 0; counter < MU_COUNTERS; counter++) {
+        uint32_t ahead = (uint32_t)mu_team_area(team, member)->promised[counter] + FAR_AHEAD;
+        undone |= atomic_exchange(&words_of(team, member)->reached[counter], ahead) != ahead;
     }
+    for (int milestone = 0; milestone < MU_MILESTONES; milestone++)
+        undone |= !atomic_exchange(&words_of(team, team->self)->flags[milestone][member], 1);
     return undone;
 }
 
@@ -92,8 +92,8 @@ bool mu_signals_force(mu_ipc *ipc) {
     /* Other ranks wait for the same words, and must not trust what they then read. */
     *mu_segment_failed_flag(ipc->gpu->segment) = 1;
     for (const mu_team *team = ipc->teams; team < ipc->teams + ipc->team_count; team++) {
-        undone |= force_team(team, MU_FILLED);
-        undone |= force_team(team, MU_DRAINED);
+        MU_EACH_MEMBER(member, mu_team_others(team))
+            undone |= force_member(team, member);
     }
     return undone;
 }

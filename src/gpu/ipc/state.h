@@ -12,6 +12,8 @@
 #include "host/shm/segment.h"
 
 enum { MU_IPC_MOST_RANKS = MU_KERNEL_MOST_SOURCES, MU_IPC_MOST_EXPORTS = 1024 };
+/* Of a ring for small sends. They may fill only a part of the room that a lane has for tasks. */
+enum { MU_IPC_SLOTS = 64 };
 /* Pieces start on multiples of this, which suits any element and the kernel's wide loads. */
 enum { MU_IPC_ALIGNMENT = 256 };
 
@@ -34,9 +36,13 @@ typedef struct mu_span {
  * read the others'. */
 typedef enum mu_milestone { MU_FILLED, MU_DRAINED, MU_MILESTONES } mu_milestone;
 
+/* A member counts each milestone in rounds, and each slot of a pair's ring in small sends. */
+#define MU_SLOT_COUNTER(slot) (MU_MILESTONES + (slot))
+enum { MU_COUNTERS = MU_SLOT_COUNTER(MU_IPC_SLOTS) };
+
 /* What streams write and wait for. */
 typedef struct mu_words {
-    _Alignas(MU_CACHE_LINE) _Atomic uint32_t reached[MU_MILESTONES]; /* the last round, cyclic */
+    _Alignas(MU_CACHE_LINE) _Atomic uint32_t reached[MU_COUNTERS]; /* cyclic */
     /* A graph cannot count its replays. It raises flags at its peers, which lower them again. */
     _Atomic uint32_t flags[MU_MILESTONES][MU_IPC_MOST_RANKS];
 } mu_words;
@@ -61,9 +67,11 @@ typedef struct mu_offer {
 } mu_offer;
 
 typedef struct mu_member_area {
-    _Alignas(MU_APART) _Atomic uint64_t promised[MU_MILESTONES]; /* the write is on a stream */
-    _Atomic uint64_t offered;                                    /* exchanges so far */
+    _Alignas(MU_APART) _Atomic uint64_t promised[MU_COUNTERS]; /* the write is on a stream */
+    _Atomic uint64_t offered;                                  /* exchanges so far */
     mu_offer offers[2];
+    mu_ipc_place ring; /* these two are a sender's */
+    int32_t tags[MU_IPC_SLOTS];
 } mu_member_area;
 
 /* The driver's ids of the allocations that a rank has exported and not yet freed; 0: none. */
@@ -80,8 +88,14 @@ typedef struct mu_staging {
     size_t bytes;
 } mu_staging;
 
-/* Graphs replay at times of their own, so they have staging of their own. */
-enum { MU_FOR_CALLS, MU_FOR_GRAPHS = 2, MU_STAGING_USES = 4 }; /* each is small, then large */
+/* Graphs replay at times of their own, so they have staging of their own. They and the calls each
+ * have a small buffer, and then a large one. */
+enum {
+    MU_FOR_SMALL_SENDS,
+    MU_FOR_CALLS,
+    MU_FOR_GRAPHS = MU_FOR_CALLS + 2,
+    MU_STAGING_USES = MU_FOR_GRAPHS + 2
+};
 
 /* This rank's end of a lane. It belongs to whoever is inside the lane. */
 typedef struct mu_team {
@@ -92,6 +106,7 @@ typedef struct mu_team {
     size_t first_area;
     uint64_t exchanges;
     uint64_t rounds;
+    _Atomic uint64_t buffered; /* small sends so far; any thread may read it */
     mu_staging staging[MU_STAGING_USES];
     mu_event *last[2]; /* the end of the last operation: [captured] */
     uint64_t capture_id;
@@ -164,6 +179,22 @@ typedef struct mu_plan {
 /* ---- exchange.c ---- */
 
 muster_status mu_ipc_exchange(mu_team *team, const mu_plan *plan, mu_stream *stream, bool captured);
+/* The error for a call that only one of two members captures. */
+muster_status mu_team_refuse_capture(const mu_team *team, int capturing, int other);
+/* Before a peer's memory is read. A failed peer's buffers are its program's again, so while any
+ * rank has failed this waits for the verdict, and gives an error. */
+muster_status mu_team_await_health(const mu_team *team);
+
+/* ---- small_sends.c ---- */
+
+/* These three from any thread. Only a send on the lane makes the last two false again. */
+bool mu_ipc_is_small_send(const mu_task *task);
+bool mu_team_has_free_slot(const mu_team *team);
+bool mu_ipc_may_buffer(const mu_task *task);
+muster_status mu_ipc_buffer_send(mu_task *task, mu_stream *stream);
+/* For a matched transfer: gives the number of its buffered send, or 0 if it is an exchange. */
+muster_status mu_ipc_find_buffered(const mu_task *task, uint64_t *number);
+muster_status mu_ipc_take_buffered(const mu_task *task, uint64_t number, mu_stream *stream);
 
 /* ---- launch.c: as in mu_transport ---- */
 
@@ -172,9 +203,10 @@ bool mu_ipc_is_taken(const mu_task *task);
 
 /* ---- matching.c: transfers run in the order in which they find their other halves ---- */
 
-/* These four as in mu_transport. */
+/* These five as in mu_transport. */
 void mu_ipc_await_peers(mu_task *task, int64_t deadline);
-bool mu_ipc_has_awaited_peers(const mu_task *task);
+bool mu_ipc_launches_at_once(const mu_task *task);
+bool mu_ipc_may_launch(const mu_task *task);
 bool mu_ipc_is_matched(const mu_task *task);
 bool mu_ipc_await_match(mu_lane *lane, int64_t deadline);
 /* Without the lock: waits for the peers' calls, as mu_gpu_await_host does. */
@@ -186,13 +218,12 @@ void mu_team_notify(const mu_team *team);
 
 /* ---- signals.c ---- */
 
-/* Has the stream say that it has reached the milestone in the team's current round. */
-muster_status mu_signal(mu_team *team, mu_stream *stream, mu_milestone milestone);
-/* Has the stream wait until the members have reached the milestone in `round`. */
-muster_status mu_signal_await(mu_team *team, mu_stream *stream, mu_members members,
-                              mu_milestone milestone, uint64_t round);
-bool mu_signal_is_reached(const mu_team *team, int64_t member, mu_milestone milestone,
-                          uint64_t round);
+/* Has the stream raise one of this rank's counters. */
+muster_status mu_signal(mu_team *team, mu_stream *stream, int counter, uint64_t value);
+/* Has the stream wait until the members' counters have reached the value. */
+muster_status mu_signal_await(mu_team *team, mu_stream *stream, mu_members members, int counter,
+                              uint64_t value);
+bool mu_signal_is_reached(const mu_team *team, int64_t member, int counter, uint64_t value);
 /* The same for a graph. */
 muster_status mu_flags_raise(mu_team *team, mu_stream *stream, mu_members members,
                              mu_milestone milestone);
@@ -206,10 +237,11 @@ bool mu_signals_force(mu_ipc *ipc);
 
 /* `on_shared` is called after each new export or mapping. */
 mu_buffers *mu_buffers_create(mu_ipc *ipc, void (*on_shared)(void));
-/* False if the memory cannot be shared as it is. The library's own staging may use slots that are
- * kept from the caller's buffers. */
-bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, bool is_staging,
-                       mu_ipc_place *place);
+/* False if the memory cannot be shared as it is. */
+bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, mu_ipc_place *place);
+/* Allocates it first if need be. It may use slots that are kept from the caller's buffers. */
+muster_status mu_buffers_export_staging(mu_buffers *buffers, mu_staging *staging, size_t bytes,
+                                        mu_ipc_place *place);
 muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_place *place,
                                 const char **address);
 /* Returns whether any export is left. */
