@@ -8,6 +8,10 @@ add_library(bench_core STATIC EXCLUDE_FROM_ALL ${core_sources})
 target_include_directories(bench_core PUBLIC ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(bench_core PUBLIC muster m)
 
+add_executable(bench_suspend EXCLUDE_FROM_ALL suspend.c)
+target_link_libraries(bench_suspend PRIVATE bench_core)
+add_dependencies(benchmarks bench_suspend)
+
 add_library(bench_peer STATIC EXCLUDE_FROM_ALL peers/peer.c peers/scenarios.c peers/nccl.c)
 target_link_libraries(bench_peer PUBLIC bench_core)
 

@@ -1,5 +1,6 @@
 """Process groups for GPUs and CPUs. For torch.distributed, import muster.torch."""
 
+from ._gpu_memory import resume_all, suspend_all
 from ._group import Group
 from ._library import Error, Status, library
 from ._memory import Op
@@ -21,6 +22,8 @@ __all__ = [
     "alloc",
     "empty",
     "metrics",
+    "resume_all",
+    "suspend_all",
     "wait_any",
 ]
 __version__: str = library.muster_version().decode()

@@ -12,6 +12,7 @@ from ._handle import AbortIfInterrupted, Handle
 from ._library import (
     GUARD_STREAMS,
     NO_COLOR,
+    Call,
     Error,
     Options,
     Status,
@@ -24,7 +25,7 @@ from ._library import (
 from ._metrics import Lateness
 from ._objects import ObjectOperations
 from ._store import Store
-from ._waiting import make_group, wait_in_slices
+from ._waiting import make_group, run_aside, wait_in_slices
 
 
 def _c_ranks(ranks: Sequence[int]) -> ctypes.Array[c_int]:
@@ -184,6 +185,38 @@ class Group(ObjectOperations):
         """What `rank` was called in the group that this one came from."""
         old = self._handle.call("group_parent_rank", c_integer(rank))
         return None if old < 0 else old
+
+    def _transition(self, name: str, timeout: float | None) -> None:
+        call = Call(size=ctypes.sizeof(Call), timeout_ms=c_timeout(timeout))
+        self._handle.block(lambda: run_aside(lambda: check(self._handle.call(name, call))))
+
+    def suspend(self, timeout: float | None = None) -> None:
+        """A collective. Waits for the group's operations on CUDA arrays, and gives back its GPU
+        memory.
+
+        Until `resume`, further ones raise; host arrays work, and deaths are noticed. Do not replay
+        its CUDA graphs meanwhile.
+        """
+        self._transition("group_suspend", timeout)
+
+    def resume(self, timeout: float | None = None) -> None:
+        """A collective. Makes a suspended group take CUDA arrays again."""
+        self._transition("group_resume", timeout)
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether this is a GPU group between `suspend` and the end of `resume`."""
+        return bool(self._handle.call("group_is_suspended"))
+
+    def reclaim(self) -> None:
+        """Returns once memory that this rank has sent from, and then freed, is back on the GPU.
+
+        On a shared GPU the peers must unmap it first, for which they make no call. With PyTorch's
+        tensors, call `torch.cuda.empty_cache` before this.
+        """
+        self._handle.alarm.check(
+            wait_in_slices(lambda ms: self._handle.call("group_reclaim", ms), None)
+        )
 
     def abort(self, reason: str | None = None) -> None:
         """Breaks the group on every rank."""

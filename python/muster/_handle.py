@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -17,7 +18,7 @@ from ._quick import Quick
 from ._waiting import SLICE_MS, make_group
 from ._work import Posted
 
-__all__ = ["AbortIfInterrupted", "Handle", "make_group"]
+__all__ = ["AbortIfInterrupted", "Handle", "make_group", "note_failures_raised"]
 
 _T = TypeVar("_T")
 _GRACE_S = 1  # of a closing group, for work that it is not to wait for
@@ -131,6 +132,14 @@ class AbortIfInterrupted:
 
 
 _open: dict[Handle, None] = {}  # oldest first
+
+
+def note_failures_raised() -> None:
+    """After a call on all groups has raised, which stands for every one that is broken."""
+    for handle in list(_open):
+        with contextlib.suppress(Error):  # another thread has closed it
+            if handle.call("group_ready", 0) >= Status.MISMATCH:
+                handle.alarm.note_raised()
 
 
 def _abort_all(reason: str) -> None:

@@ -88,7 +88,7 @@ SERIAL_TEST(a_full_ring_holds_up_no_other_tag, 2) {
     enum { COUNT = SLOTS + 3 };
     muster_group *group = gpu_open();
     int32_t *numbers = numbers_of(rank, COUNT);
-    muster_work *works[COUNT];
+    muster_work *works[COUNT] = {NULL};
     for (int i = 0; i < COUNT && rank == 0; i++)
         CHECK_OK(pass(group, numbers + i, MUSTER_CALL(.tag = i, .work = &works[i])));
     if (rank == 0)

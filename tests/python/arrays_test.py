@@ -355,6 +355,41 @@ class Cuda(Case):
         self.assertEqual(caught.exception.status, muster.Status.PEER_LOST)
         group.close()
 
+    @ranks.on_cpu_only
+    @stand_ins.are_needed
+    def test_a_group_is_suspended_and_resumed(self):
+        os.environ["MUSTER_NCCL_LIBRARY"] = str(stand_ins.FOLDER / "libnccl.so.2")
+        gpu = stand_ins.Gpu(self.rank)
+        array = StandInArray(pointer := gpu.upload([1]), 1, self.rank)
+        before = gpu.used_bytes()
+        group = self.open(device=f"cuda:{self.rank}")
+        ways = (group.suspend, group.resume), (muster.suspend_all, muster.resume_all)
+        for suspend, resume in ways:
+            group.all_reduce(array, wait=False)
+            suspend()
+            self.assertEqual((group.is_suspended, gpu.used_bytes()), (True, before))
+            with self.raises("is suspended"):
+                group.all_reduce(array)
+            resume()
+        self.assertEqual((group.is_suspended, gpu.download(pointer, 1)), (False, [4]))
+        with self.raises("rank 1 called barrier"):
+            group.barrier() if self.rank == 1 else muster.suspend_all()
+        group.close()
+
+    @ranks.on_cpu_only
+    @stand_ins.are_needed
+    def test_reclaim_waits_for_the_peers_mapping(self):
+        gpu, count = stand_ins.Gpu(0), 300_000
+        os.environ["MUSTER_GPU_TRANSPORT"] = "auto"
+        with self.open(device="cuda:0") as group:
+            group.broadcast(StandInArray(pointer := gpu.upload([0] * count), count, 0), 0)
+            self.assertEqual(gpu.mappings(), self.rank)
+            self.sync()
+            gpu.cuda.cuMemFree_v2(pointer)
+            group.reclaim()
+            self.sync()
+            self.assertEqual(gpu.mappings(), 0)
+
     @ranks.on_gpu_only
     def test_on_pytorchs_tensors(self):
         import torch

@@ -39,6 +39,15 @@ class Gpu:
         self.cuda.cuMemcpyHtoD_v2(pointer, data, c_size_t(ctypes.sizeof(data)))
         return pointer
 
+    def used_bytes(self):
+        """By this process."""
+        self.cuda.cuMemGetInfo_v2(byref(free := c_size_t()), byref(total := c_size_t()))
+        return total.value - free.value
+
+    def mappings(self):
+        """Of other processes' memory."""
+        return self.cuda.library.stand_in_mappings()
+
     def download(self, pointer, count):
         data = (ctypes.c_float * count)()
         self.cuda.cuMemcpyDtoH_v2(data, pointer, c_size_t(ctypes.sizeof(data)))

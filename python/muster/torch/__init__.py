@@ -6,6 +6,7 @@ Or call replace(), after which "nccl" and "gloo" are muster's too.
 import torch.distributed as dist
 
 from . import _patches
+from ._gpu_memory import reclaim, resume, resume_all, suspend, suspend_all
 from ._groups import create_backend, empty, flush, make_backend, straggler
 from ._options import NAME
 from ._regroup import grow, joiners, shrink
@@ -17,10 +18,15 @@ __all__ = [
     "grow",
     "joiners",
     "make_backend",
+    "reclaim",
     "register",
     "replace",
+    "resume",
+    "resume_all",
     "shrink",
     "straggler",
+    "suspend",
+    "suspend_all",
 ]
 
 

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import ProcessGroup, Store
 
 from .. import _alarms, _ending
 from .._library import Status
-from . import _build, _extras, _futures, _options, _recorder, _venue
+from . import _build, _extras, _futures, _options, _recorder, _synchronize, _venue
 from ._notices import say_once
 from ._options import NAME
 
@@ -30,6 +30,7 @@ def _extension() -> ModuleType:
     module.connect(_ending, _futures, sys.modules[__name__])
     _extras.add_to(module.Backend)
     _recorder.start(module)
+    _synchronize.install(module.await_launches)
     _alarms.makers[_alarms.TORCH] = _make_failure
     return module
 

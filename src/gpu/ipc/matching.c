@@ -5,12 +5,6 @@
 #include "gpu/check.h"
 #include "gpu/lane.h"
 
-void mu_team_notify(const mu_team *team) {
-    const mu_segment *segment = team->ipc->gpu->segment;
-    MU_EACH_MEMBER(member, mu_team_others(team))
-        mu_event_count_notify(&mu_segment_head(segment, team->ranks[member])->wakeups);
-}
-
 /* Both ends see their matches in the same order, and so keep their queues alike. */
 static void move_behind_matched(mu_task *task) {
     mu_list *before = task->link.previous;

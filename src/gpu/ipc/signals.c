@@ -25,6 +25,12 @@ static muster_status await_word(const mu_team *team, mu_stream *stream, _Atomic 
                    MU_CUDA_WAIT_AT_LEAST);
 }
 
+void mu_team_notify(const mu_team *team) {
+    const mu_segment *segment = team->ipc->gpu->segment;
+    MU_EACH_MEMBER(member, mu_team_others(team))
+        mu_event_count_notify(&mu_segment_head(segment, team->ranks[member])->wakeups);
+}
+
 muster_status mu_signal(mu_team *team, mu_stream *stream, int counter, uint64_t value) {
     MU_TRY(
         write_word(team, stream, &words_of(team, team->self)->reached[counter], (uint32_t)value));

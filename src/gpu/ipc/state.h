@@ -213,11 +213,11 @@ bool mu_ipc_await_match(mu_lane *lane, int64_t deadline);
 muster_status mu_ipc_await_check(mu_task *task, int64_t deadline);
 /* The host backend's hook. */
 void mu_ipc_on_match(void *gpu, mu_op *transfer);
-/* After a change to this rank's area. */
-void mu_team_notify(const mu_team *team);
 
 /* ---- signals.c ---- */
 
+/* After a change to this rank's area. */
+void mu_team_notify(const mu_team *team);
 /* Has the stream raise one of this rank's counters. */
 muster_status mu_signal(mu_team *team, mu_stream *stream, int counter, uint64_t value);
 /* Has the stream wait until the members' counters have reached the value. */

@@ -18,6 +18,8 @@ extern stand_in_controls stand_in;
 bool stand_in_fails(const char *call);
 _Noreturn void stand_in_die(const char *misuse);
 int stand_in_setting(const char *variable, int fallback);
+/* For Python, which would otherwise have to know the layout of the controls. */
+int stand_in_mappings(void);
 /* Zeroed memory, or the process ends. */
 void *stand_in_alloc(size_t bytes);
 /* The current context's device; -1 if there is none. */

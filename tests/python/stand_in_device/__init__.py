@@ -79,6 +79,10 @@ def stall(seconds):
     _library().stall_stream(int(seconds * 1e6))
 
 
+def empty_cache():
+    _library().empty_cache()
+
+
 class Graph:
     """The part of torch.cuda.CUDAGraph that tests use."""
 

@@ -83,6 +83,17 @@ class Allocator : public c10::Allocator {
         recycle();
     }
 
+    void free_unused() {
+        std::lock_guard lock(mutex_);
+        recycle(); // records the other streams' last uses, which the second one then finds over
+        DRIVER(cuCtxSynchronize());
+        recycle();
+        for (const auto &[key, block] : std::exchange(free_, {})) {
+            DRIVER(cuMemFree_v2(block->data));
+            delete block;
+        }
+    }
+
     std::optional<std::vector<Block *>> swap_reserved(std::optional<std::vector<Block *>> next) {
         std::lock_guard lock(mutex_);
         return std::exchange(reserved_, std::move(next));
@@ -142,6 +153,10 @@ c10::Allocator *allocator() {
 void record_use(const c10::DataPtr &data, mu_stream *stream) {
     if (data)
         Allocator::instance().record_use(*static_cast<Block *>(data.get_context()), stream);
+}
+
+void free_unused() {
+    Allocator::instance().free_unused();
 }
 
 void begin_reserving() {

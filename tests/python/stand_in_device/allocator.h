@@ -15,6 +15,8 @@ struct Block;
 
 c10::Allocator *allocator();
 void record_use(const c10::DataPtr &data, mu_stream *stream);
+// Gives the unused blocks back to the driver.
+void free_unused();
 
 // The blocks that are allocated between these two stay reserved for the graph's replays.
 void begin_reserving();

@@ -16,6 +16,7 @@ int cuDevicePrimaryCtxRetain(mu_context **context, int device);
 int cuCtxSynchronize();
 int cuThreadExchangeStreamCaptureMode(int *mode);
 int cuMemAlloc_v2(void **data, size_t bytes);
+int cuMemFree_v2(void *data);
 int cuStreamCreate(mu_stream **stream, unsigned flags);
 int cuStreamQuery(mu_stream *stream);
 int cuStreamSynchronize(mu_stream *stream);

@@ -43,6 +43,10 @@ void stall_stream(int microseconds) {
     });
 }
 
+void empty_cache() {
+    free_unused();
+}
+
 void begin_capture(int mode) {
     begin_reserving();
     DRIVER(cuStreamBeginCapture_v2(current_stream(), mode));

@@ -11,6 +11,7 @@
 #include "device_operation.cpp"
 #include "driver.cpp"
 #include "ending.cpp"
+#include "gpu_memory.cpp"
 #include "group.cpp"
 #include "host_operation.cpp"
 #include "module.cpp"

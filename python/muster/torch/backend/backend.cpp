@@ -117,6 +117,18 @@ void Backend::flush() {
         operation->await_outputs();
 }
 
+bool Backend::await_launches(milliseconds limit) {
+    auto deadline = std::chrono::steady_clock::now() + limit;
+    bool are_launched = true;
+    for (const auto &backend : newest_first()) {
+        for (const auto &operation : backend->backlog_->all()) {
+            if (operation->is_on_device())
+                are_launched &= static_cast<DeviceOperation &>(*operation).await_launch(deadline);
+        }
+    }
+    return are_launched;
+}
+
 void Backend::waitForPendingWorks() {
     WithoutGil released;
     flush();

@@ -49,6 +49,8 @@ class Backend : public LikeGloo {
     // ---- backend.cpp ----
 
     void flush();
+    // For every backend: as DeviceOperation::await_launch, with one limit for all. Without the GIL.
+    static bool await_launches(milliseconds limit);
     muster_status shrink_host_group(int min_size, muster_group **survivors);
     void register_memory(uintptr_t address, size_t bytes);
     void deregister_memory(uintptr_t address);
@@ -112,6 +114,18 @@ class Backend : public LikeGloo {
     static void abort_all(const std::string &reason);
     static void close_all(const std::string &reason, bool is_certain);
     static void note_all_raised();
+
+    // ---- gpu_memory.cpp ----
+
+    // These two override methods that PyTorch 2.11 does not have yet.
+    void suspend();
+    void resume();
+    // These four are for every backend of the process, and are called without the GIL.
+    static void suspend_all();
+    static void resume_all();
+    // Lets go of the tensors of device operations that are over.
+    static void release_all_finished();
+    static void reclaim_all();
 
     // ---- transfers.cpp ----
 
@@ -181,6 +195,11 @@ class Backend : public LikeGloo {
     };
 
     using Backends = std::vector<c10::intrusive_ptr<Backend>>;
+    using Transition = muster_status (*)(muster_group *, const muster_call *);
+
+    static Backends all_in_use();
+    static void change_state(const Backends &backends, Transition transition);
+    void release_finished();
 
     static Backends newest_first();
     std::shared_ptr<Group> open(const Venue &venue, int rank, int size,

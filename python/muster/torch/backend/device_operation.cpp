@@ -81,7 +81,7 @@ void DeviceOperation::follow_conflicting(const Request &request) {
 }
 
 // Over NCCL the call returns once the kernel is on a stream, so that a synchronize of the device
-// covers it. On a shared GPU that would mean waiting for the peers' calls.
+// covers it. On a shared GPU that would mean waiting for the peers' calls: see await_launch.
 void DeviceOperation::start_async(const Request &request) {
     backlog_->add(share(this));
     if (is_captured())
@@ -194,6 +194,22 @@ void DeviceOperation::yield_to(const Operation &later) {
 }
 
 // ---- Waiting ----
+
+// A transfer, or another thread's collective, may be meant to stay pending for long. A failure is
+// left to the alarm, as it is over NCCL.
+bool DeviceOperation::await_launch(std::chrono::steady_clock::time_point deadline) {
+    if (is_transfer() || poster_ != std::this_thread::get_id() || is_delivered_ ||
+        !group_->shares_gpu() || is_captured())
+        return true;
+    auto left = std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now());
+    auto queued = [this](int64_t ms) { return muster_work_wait_queued(handle_.get(), ms); };
+    muster_status status =
+        has_missed_deadline_ || left.count() <= 0 ? queued(0) : group_->wait(queued, left);
+    if (status == MUSTER_OK && stages_outputs_)
+        deliver_aside();
+    has_missed_deadline_ = status == MUSTER_PENDING;
+    return !has_missed_deadline_;
+}
 
 // Once the stream that it was posted on follows it, the trail can take its place in the backlog.
 void DeviceOperation::synchronize() {

@@ -4,6 +4,8 @@
 #include "operation.h"
 #include "trail.h"
 
+#include <thread>
+
 namespace muster_torch {
 
 c10::Stream current_stream(c10::Device device);
@@ -19,6 +21,9 @@ class DeviceOperation : public Operation {
     bool poll() override;
     void await_outputs() override;
     void yield_to(const Operation &later) override;
+    // Before the device is synchronized: waits until a collective that this thread has posted on a
+    // shared GPU is on a stream. False at the deadline, after which it is not waited for again.
+    bool await_launch(std::chrono::steady_clock::time_point deadline);
 
     void synchronize() override;
     void blockCurrentStream() OVERRIDE_SINCE_2_9;
@@ -40,8 +45,10 @@ class DeviceOperation : public Operation {
     const c10::Stream stream_; // where it was posted
     const bool is_alone_;      // in a group of one
     const bool has_blocking_wait_;
-    uint64_t number_ = 0;            // in the trail
-    std::shared_ptr<Copies> copies_; // fixed once delivered
+    const std::thread::id poster_ = std::this_thread::get_id();
+    bool has_missed_deadline_ = false; // only the poster uses it
+    uint64_t number_ = 0;              // in the trail
+    std::shared_ptr<Copies> copies_;   // fixed once delivered
     std::once_flag future_made_;
     Future future_;
     Future result_; // these two under Work's mutex

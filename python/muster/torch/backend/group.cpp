@@ -169,13 +169,14 @@ bool Group::is_behind() {
     return await_collectives(0) == MUSTER_OK && is_awaited_in_collective(name_, job_rank_);
 }
 
-bool Group::uses_nccl() {
-    if (!uses_nccl_) {
+Group::Transport Group::transport() {
+    if (transport_ == Transport::NONE) {
         std::shared_lock lock(closing_);
-        if (muster_group_device_transport(group_) == std::string_view("nccl"))
-            uses_nccl_ = true;
+        std::string_view name = muster_group_device_transport(group_);
+        if (name != "none")
+            transport_ = name == "nccl" ? Transport::NCCL : Transport::IPC;
     }
-    return uses_nccl_;
+    return transport_;
 }
 
 void Group::describe(std::string description, const std::vector<int> &job_ranks) {

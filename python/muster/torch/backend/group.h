@@ -77,8 +77,13 @@ class Group {
     muster_status await_collectives(int64_t wait_ms);
     // Whether a peer waits for a collective that this rank has yet to post. Slow.
     bool is_behind();
-    // False until the group has formed.
-    bool uses_nccl();
+    // These two are false until the group has formed.
+    bool uses_nccl() {
+        return transport() == Transport::NCCL;
+    }
+    bool shares_gpu() {
+        return transport() == Transport::IPC;
+    }
 
     // An empty description leaves the name in its place.
     void describe(std::string description, const std::vector<int> &job_ranks);
@@ -104,7 +109,10 @@ class Group {
     muster_status close();
 
   private:
+    enum class Transport : uint8_t { NONE, NCCL, IPC };
+
     [[noreturn]] static void refuse_use();
+    Transport transport();
 
     const std::string name_;
     const int rank_;
@@ -113,7 +121,7 @@ class Group {
     muster_group *group_ = nullptr;
     std::shared_ptr<muster_alarm> alarm_;
     std::atomic<bool> has_formed_ = false;
-    std::atomic<bool> uses_nccl_ = false;
+    std::atomic<Transport> transport_ = Transport::NONE;
     std::atomic<int> waiters_ = 0;
 
     std::mutex mutex_;

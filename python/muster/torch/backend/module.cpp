@@ -168,6 +168,8 @@ static void define_backend(py::module_ &module) {
         .def_property_readonly("uid", &Backend::id)
         .def_property("bound_device_id", &Backend::getBoundDeviceId, &Backend::setBoundDeviceId)
         .def("flush", &Backend::flush, Released())
+        .def("suspend", &Backend::suspend, Released())
+        .def("resume", &Backend::resume, Released())
         .def("set_job_ranks", &Backend::set_job_ranks)
         .def("adopt_names", [](Backend &self) { self.identity(); })
         .def("descend_from", &Backend::descend_from, Released())
@@ -206,6 +208,11 @@ static void define(py::module_ &module) {
         return allocate_shared(sizes, like.scalar_type());
     });
     module.def("stop_connecting", stop_connecting);
+    module.def("await_launches", Backend::await_launches, Released());
+    module.def("suspend_all", Backend::suspend_all, Released());
+    module.def("resume_all", Backend::resume_all, Released());
+    module.def("release_all_finished", Backend::release_all_finished, Released());
+    module.def("reclaim_all", Backend::reclaim_all, Released());
     module.def("abort_all", Backend::abort_all, Released());
     module.def("close_all", Backend::close_all, Released());
     module.def("note_all_raised", Backend::note_all_raised, Released());

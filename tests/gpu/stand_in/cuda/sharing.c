@@ -107,6 +107,10 @@ int cuIpcCloseMemHandle(void *base) {
     return device_unlock(RELEASED());
 }
 
+int stand_in_mappings(void) {
+    return stand_in.mappings;
+}
+
 static allocation *find_registered(const void *host_data) {
     MU_LIST_EACH(node, &allocations) {
         if (MU_CONTAINER(node, allocation, link)->host_data == host_data)
