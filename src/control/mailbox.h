@@ -15,6 +15,7 @@ enum {
     MU_KEY_FORMED,
     MU_KEY_SPLIT,
     MU_KEY_PREPARED,
+    MU_KEY_DEVICES,
     MU_KEY_FIRST_FREE
 };
 #define MU_KEY_SUBGROUPS (UINT64_C(1) << 63) /* with a hash of the members */

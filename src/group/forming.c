@@ -6,6 +6,7 @@
 #include "health/identity.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 static muster_status find_neighbours(muster_group *group, mu_wait_limit limit,
                                      mu_peer_info *neighbours) {
@@ -54,15 +55,50 @@ static void fail_meeting(muster_group *group, muster_status status) {
     mu_ledger_fail(ledger, status, "%s", muster_last_error());
 }
 
+static muster_status refuse_mixed_devices(const mu_ledger *ledger, const char *has_gpu) {
+    const char *on_cpu = memchr(has_gpu, false, ledger->size);
+    const char *on_gpu = memchr(has_gpu, true, ledger->size);
+    if (!on_cpu || !on_gpu)
+        return MUSTER_OK;
+    return mu_error(MUSTER_ERR_MISMATCH,
+                    "rank %d opened the group on the CPU and rank %d on a GPU; all ranks need the "
+                    "same kind of device",
+                    mu_ledger_job_rank(ledger, (int)(on_cpu - has_gpu)),
+                    mu_ledger_job_rank(ledger, (int)(on_gpu - has_gpu)));
+}
+
+static muster_status compare_devices(muster_group *group) {
+    int size = group->ledger.size;
+    char own = (char)(group->gpu != NULL);
+    char *all = malloc(size);
+    if (!all)
+        return mu_out_of_memory();
+    muster_status status =
+        mu_health_all_gather(group->health, NULL, size, MU_KEY_DEVICES, &own, 1, all);
+    if (status == MUSTER_OK)
+        status = refuse_mixed_devices(&group->ledger, all);
+    free(all);
+    return status;
+}
+
+/* So that "ready" speaks for all the ranks. On the CPU it doubles as the comparison of devices. */
+static muster_status await_others(muster_group *group) {
+    if (!group->gpu)
+        return compare_devices(group);
+    return mu_health_all_gather(group->health, NULL, group->ledger.size, MU_KEY_FORMED, NULL, 0,
+                                NULL);
+}
+
 static muster_status set_up_backends(muster_group *group) {
     mu_ledger *ledger = &group->ledger;
     MU_TRY(mu_host_form(group->host));
-    if (group->gpu)
+    if (group->gpu) {
+        MU_TRY(compare_devices(group));
         MU_TRY(mu_gpu_form(group->gpu, mu_host_segment(group->host)));
+    }
     mu_health_release_failure_fd(group->health);
     ledger->set_up = true;
-    /* A barrier, so that "ready" speaks for all the ranks. */
-    MU_TRY(mu_health_all_gather(group->health, NULL, ledger->size, MU_KEY_FORMED, NULL, 0, NULL));
+    MU_TRY(await_others(group));
     mu_log(MUSTER_LOG_INFO, "rank %d of %d: group %s has formed", ledger->rank, ledger->size,
            ledger->label);
     mu_ledger_lock(ledger);

@@ -70,6 +70,15 @@ TEST(ranks_must_agree_on_their_lanes) {
     gpu_run_sharing(3, open_with_other_lanes);
 }
 
+GPU_TEST_ONCE(ranks_must_agree_on_their_kind_of_device, 3) {
+    muster_group *group = NULL;
+    const char *device = rank == 1 ? "cpu" : gpu_device();
+    CHECK_OK(muster_group_open(MUSTER_OPTIONS(.device = device), &group));
+    CHECK_ERROR(muster_group_ready(group, MUSTER_FOREVER), MUSTER_ERR_MISMATCH,
+                "rank 1 opened the group on the CPU and rank 0 on a GPU");
+    muster_group_close(group);
+}
+
 static int streams_made;
 
 static bool count_streams(const char *call) {
