@@ -232,7 +232,7 @@ PAUSING_TEST(registered_buffers_are_registered_again, 2) {
 }
 
 /* The graph has a collective, a transfer each way, and on a shared GPU a mapping. */
-ON_BOTH_TRANSPORTS(a_graph_stays_valid, 2) {
+static void replay_after_a_resume(int rank) {
     muster_group *group = gpu_open();
     int32_t *sum = gpu_number(1);
     char *in = gpu_filled(MU_MIB + 1, rank);
@@ -260,6 +260,15 @@ ON_BOTH_TRANSPORTS(a_graph_stays_valid, 2) {
     CU(cuGraphExecDestroy, exec);
     gpu_check_sum(group);
     CHECK_OK(muster_group_close(group));
+}
+
+TEST(a_graph_stays_valid_over_nccl) {
+    run_over_nccl(2, replay_after_a_resume);
+}
+
+/* Not in one hardware queue: the two transfers are branches of the graph, and must run together. */
+TEST(a_graph_stays_valid_over_ipc) {
+    gpu_run_sharing(2, replay_after_a_resume);
 }
 
 GPU_TEST_ONCE(a_group_of_one_is_suspended_too, 1) {
