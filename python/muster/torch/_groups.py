@@ -78,11 +78,15 @@ def make(
     options: Any = None,
     label: str = "merged",
     job_ranks: Sequence[int] = (),
+    *,
+    awaits_reconfigure: bool = False,
 ) -> Any:
     extension = _extension()
     if rank == 0:
         _report_dropped(settings.backend, options)
     _ending.watch(_ending.Owner(extension.abort_all, extension.close_all))
+    if awaits_reconfigure:
+        return extension.create("", "", store, rank, size, settings)
     address = _venue.find_address(store, rank)
     name = _venue.agree_on_name(store, label, size, job_ranks)
     backend = extension.create(address, name, store, rank, size, settings)
@@ -121,6 +125,7 @@ def create_backend(group: Any, options: Any) -> Any:
         options,
         group.group_id,
         job_ranks,
+        awaits_reconfigure=getattr(group, "enable_reconfigure", False),
     )
 
 

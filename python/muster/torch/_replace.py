@@ -36,14 +36,15 @@ def _constructor(name: str) -> Callable[..., Any]:
         timeout: timedelta = constants.default_pg_timeout,
         enable_reconfigure: bool = False,
     ) -> Any:
-        if enable_reconfigure or getattr(options, "enable_reconfigure", False):
-            raise NotImplementedError("muster has no enable_reconfigure; see muster.torch.shrink")
         if isinstance(options, timedelta):
             options, timeout = None, options
         _announce(rank)
         settings = _groups.settings_for(name, options, options._timeout if options else timeout)
         job_ranks = getattr(options, "global_ranks_in_group", [])
-        return _groups.make(store, rank, size, settings, options, name, job_ranks)
+        awaits = enable_reconfigure or getattr(options, "enable_reconfigure", False)
+        return _groups.make(
+            store, rank, size, settings, options, name, job_ranks, awaits_reconfigure=awaits
+        )
 
     return construct
 

@@ -15,7 +15,7 @@ from .._library import c_text, check, library
 _LONGEST_ID = 40
 
 
-def _tcp_address(host: str, port: int) -> str:
+def tcp_address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host and "[" not in host else f"tcp://{host}:{port}"
 
 
@@ -46,7 +46,7 @@ def own_host(store: Store) -> str:
 @functools.cache
 def _serve(host: str, pid: int) -> int:
     store = c_void_p()
-    check(library.muster_store_serve(c_text(_tcp_address(host, 0)), byref(store)))
+    check(library.muster_store_serve(c_text(tcp_address(host, 0)), byref(store)))
     return int(library.muster_store_port(store))
 
 
@@ -73,14 +73,14 @@ def find_address(store: Store, rank: int) -> str:
     """Empty for the launcher's store, in which muster tells apart the attempts of a job."""
     inner = _innermost(store)
     if isinstance(inner, TCPStore):
-        return "" if is_launchers(inner) else _tcp_address(inner.host, inner.port)
+        return "" if is_launchers(inner) else tcp_address(inner.host, inner.port)
     if isinstance(inner, FileStore):
         return f"file://{os.path.abspath(inner.path)}"  # type: ignore[attr-defined]
     # muster cannot speak to any other kind, so it only carries the address of one of muster's.
     key = f"muster/address/{store.add(f'muster/opens/{rank}', 1)}"
     if rank == 0:
         host = own_host(store)
-        store.set(key, _tcp_address(host, serve(host)))
+        store.set(key, tcp_address(host, serve(host)))
     return store.get(key).decode()
 
 

@@ -17,6 +17,7 @@
 #include "module.cpp"
 #include "operation.cpp"
 #include "profiling.cpp"
+#include "reconfigure.cpp"
 #include "recorder.cpp"
 #include "routes.cpp"
 #include "sequence.cpp"

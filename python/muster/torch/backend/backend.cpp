@@ -47,15 +47,17 @@ Backend::Backends Backend::newest_first() {
 
 Backend::Backend(Venue venue, Store store, int rank, int size, const Settings &settings)
     : LikeGloo(rank, size, settings.stock_options ? settings.stock_options : settings.clone()),
-      id_(++registry().last_id), venue_(std::move(venue)), settings_(settings), owner_(getpid()),
-      timeouts_(settings.timeout), host_(open(venue_, rank, size, std::nullopt)),
+      id_(++registry().last_id), rank_(rank), size_(size), settings_(settings), owner_(getpid()),
+      timeouts_(settings.timeout), has_peers_(!venue.name.empty()), venue_(std::move(venue)),
+      host_(has_peers_ ? open(venue_, rank, size, std::nullopt)
+                       : open({"", "unconfigured"}, 0, 1, std::nullopt)),
       store_(std::move(store)), job_ranks_(size) {
     std::iota(job_ranks_.begin(), job_ranks_.end(), 0);
     init();
 }
 
 muster_status Backend::shrink_host_group(int min_size, muster_group **survivors) {
-    return host_->shrink(min_size, survivors);
+    return host()->shrink(min_size, survivors);
 }
 
 // ---- Running ----
@@ -81,6 +83,7 @@ c10::intrusive_ptr<Operation> Backend::make_operation(const std::shared_ptr<Grou
 
 Work Backend::run_on(const std::shared_ptr<Group> &group, Request request, Prepare prepare) {
     WithoutGil released;
+    check_has_peers();
     Coalescing *open = coalescing();
     bool returns_work = request.is_async;
     request.is_async |= open != nullptr;
@@ -109,7 +112,7 @@ void Backend::start_deadlines() {
 
 void Backend::flush() {
     start_deadlines();
-    host_->wait(
+    host()->wait(
         [this](int64_t ms) { return sequence_->await_idle(ms) ? MUSTER_OK : MUSTER_PENDING; });
     for (const auto &group : groups())
         group->check(group->flush());

@@ -12,6 +12,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <map>
+#include <set>
 
 namespace muster_torch {
 
@@ -29,17 +30,29 @@ template <typename Item> Item &only(std::vector<Item> &list) {
 
 using Store = c10::intrusive_ptr<c10d::Store>;
 
-// These two are in module.cpp, and call _groups.py. `options` may be null.
+// Where and as which rank a backend is to meet the others.
+struct Meeting {
+    Venue venue;
+    Store store;
+    int rank;
+    int size;
+};
+
+// These four are in module.cpp, and call _groups.py and _reconfigure.py. `options` may be null.
 c10::intrusive_ptr<Settings> ask_for_child_settings(const c10::intrusive_ptr<Settings> &parent,
                                                     const c10::intrusive_ptr<Options> &options);
 c10::intrusive_ptr<c10d::Backend> ask_for_backend(const Store &store, int rank, int size,
                                                   const c10::intrusive_ptr<Settings> &settings);
+std::string ask_for_handle(const Store &store);
+Meeting ask_for_meeting(const std::string &own_handle, const std::vector<std::string> &handles,
+                        int64_t uuid, milliseconds timeout);
 
 // Zeros in memory from muster_alloc.
 at::Tensor allocate_shared(c10::IntArrayRef sizes, at::ScalarType dtype);
 
 class Backend : public LikeGloo {
   public:
+    // A venue without a name leaves the backend without peers until it is reconfigured.
     static c10::intrusive_ptr<Backend> create(const Venue &venue, const Store &store, int rank,
                                               int size, const Settings &settings);
 
@@ -105,6 +118,18 @@ class Backend : public LikeGloo {
     uint64_t split_count() const {
         return splits_;
     }
+
+    // ---- reconfigure.cpp ----
+
+    std::string reconfigure_handle();
+    // A rank is the position of its handle. No operation may be posted meanwhile.
+    void reconfigure_with(int64_t uuid, const std::vector<std::string> &handles,
+                          std::optional<milliseconds> timeout);
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+    bool supportsReconfigure() const override;
+    c10d::ReconfigureHandle get_reconfigure_handle() const override;
+    Work reconfigure(const c10d::ReconfigureOptions &options) override;
+#endif
 
     // ---- ending.cpp ----
 
@@ -203,7 +228,8 @@ class Backend : public LikeGloo {
 
     static Backends newest_first();
     std::shared_ptr<Group> open(const Venue &venue, int rank, int size,
-                                std::optional<c10::Device> device);
+                                std::optional<c10::Device> device,
+                                std::optional<milliseconds> timeout = {});
     std::string pair_name(int peer) const;
     void check_may_use(c10::Device device) const;
     std::shared_ptr<Group> open_once(int key, c10::Device device);
@@ -212,6 +238,7 @@ class Backend : public LikeGloo {
     int key_for(int peer, bool is_in_batch, std::unique_lock<std::mutex> &lock);
     Route route_to(int peer, c10::Device device, bool is_in_batch);
     std::vector<std::shared_ptr<Group>> groups();
+    std::shared_ptr<Group> host();
     std::shared_ptr<Group> group_for_memory();
     std::vector<int> job_ranks_of(const std::vector<int> &ranks) const;
     void describe_group(int key, Group &group) const;
@@ -222,6 +249,10 @@ class Backend : public LikeGloo {
                                            bool is_whole_job);
     c10::intrusive_ptr<c10d::Backend>
     once_for(const Store &store, c10::function_ref<c10::intrusive_ptr<c10d::Backend>()> make);
+
+    void check_has_peers() const;
+    void leave_peers();
+    void join_peers(const Meeting &meeting, milliseconds timeout);
 
     void start_deadlines();
     void abort_with(const char *reason);
@@ -247,7 +278,9 @@ class Backend : public LikeGloo {
                                                  const Request &request);
 
     const uint64_t id_; // unique in the process
-    const Venue venue_;
+    // A reconfigure changes these, and the base's are constant in older releases of PyTorch.
+    int rank_;
+    int size_;
     const Settings settings_;
     const pid_t owner_;
     const pthread_t maker_ = pthread_self();
@@ -256,14 +289,17 @@ class Backend : public LikeGloo {
     std::atomic<uint64_t> transfers_ = 0;
     std::atomic<uint64_t> splits_ = 0;
     std::atomic<bool> is_whole_job_ = true;
-    std::shared_ptr<const Identity> identity_; // fixed once the flag is set
+    std::atomic<bool> has_peers_;
+    std::shared_ptr<const Identity> identity_; // fixed while the flag is set
     std::atomic<bool> has_identity_ = false;
     std::atomic<bool> is_eager_ = false;
+    std::set<int64_t> used_uuids_;
     const std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
     const std::shared_ptr<Sequence> sequence_ = std::make_shared<Sequence>();
-    const std::shared_ptr<Group> host_;
 
     std::mutex mutex_; // for the rest
+    Venue venue_;
+    std::shared_ptr<Group> host_; // only a reconfigure changes it, so posting takes no lock
     bool is_shut_down_ = false;
     Store store_; // null once it is shut down
     std::vector<int> job_ranks_;
@@ -271,6 +307,7 @@ class Backend : public LikeGloo {
     std::map<int, std::shared_ptr<Group>> device_groups_;
     std::map<int, int> keys_by_peer_;
     std::map<std::vector<int>, int> child_counts_;
+    std::string reconfigure_handle_;
     c10::weak_intrusive_ptr<c10d::Store> last_child_store_{c10::intrusive_ptr<c10d::Store>()};
     c10::weak_intrusive_ptr<c10d::Backend> last_child_{c10::intrusive_ptr<c10d::Backend>()};
 };

@@ -13,6 +13,7 @@ constexpr int SHRINK_ABORT = 1;
 c10::intrusive_ptr<Backend> Backend::make_child(const std::vector<int> &ranks,
                                                 const c10::intrusive_ptr<Options> &options,
                                                 bool is_whole_job) {
+    check_has_peers();
     auto own = std::find(ranks.begin(), ranks.end(), rank_);
     if (own == ranks.end())
         return {};
@@ -50,15 +51,16 @@ Backend::once_for(const Store &store, c10::function_ref<c10::intrusive_ptr<c10d:
 }
 
 void Backend::descend_from(Backend &parent) {
-    parent.host_->adopt(*host_);
+    auto own = host();
+    parent.host()->adopt(*own);
     for (const auto &group : groups()) {
-        if (group != host_) // again, so that it learns of its new ancestors
-            host_->adopt(*group);
+        if (group != own) // again, so that it learns of its new ancestors
+            own->adopt(*group);
     }
 }
 
 void Backend::abort_tree(const std::string &reason) {
-    host_->abort_tree(reason.c_str());
+    host()->abort_tree(reason.c_str());
 }
 
 bool Backend::supportsSplitting() const {

@@ -36,7 +36,7 @@ void Backend::change_state(const Backends &backends, Transition transition) {
             muster_call call = MUSTER_CALL_INIT;
             call.work = &work;
             call.timeout_ms = backend->timeouts_.current().count();
-            if (group != backend->host_)
+            if (group != backend->host())
                 note(*group,
                      group->use([&](muster_group *open) { return transition(open, &call); }));
             if (work)

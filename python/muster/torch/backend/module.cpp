@@ -32,6 +32,25 @@ c10::intrusive_ptr<c10d::Backend> ask_for_backend(const Store &store, int rank, 
     return backend.cast<c10::intrusive_ptr<Backend>>();
 }
 
+static py::module_ reconfigure_module() {
+    return py::module_::import("muster.torch._reconfigure");
+}
+
+std::string ask_for_handle(const Store &store) {
+    py::gil_scoped_acquire gil;
+    return reconfigure_module().attr("make_handle")(store).cast<std::string>();
+}
+
+Meeting ask_for_meeting(const std::string &own_handle, const std::vector<std::string> &handles,
+                        int64_t uuid, milliseconds timeout) {
+    py::gil_scoped_acquire gil;
+    auto [address, name, store, rank] =
+        reconfigure_module()
+            .attr("plan_meeting")(own_handle, handles, uuid, timeout)
+            .cast<std::tuple<std::string, std::string, Store, int>>();
+    return {{address, name}, store, rank, static_cast<int>(handles.size())};
+}
+
 // ---- Works ----
 
 static py::object to_python(const Future &future) {
@@ -183,6 +202,9 @@ static void define_backend(py::module_ &module) {
                     self.shrink_host_group(min_size, std::bit_cast<muster_group **>(place)));
             },
             Released())
+        // So that releases of PyTorch without `reconfigure` can test these.
+        .def("_reconfigure_handle", &Backend::reconfigure_handle)
+        .def("_reconfigure_with", &Backend::reconfigure_with)
         .def("straggler", &Backend::straggler, Released())
         .def("get_error", &Backend::getError, Released())
         .def("comm_split_count", &Backend::split_count)

@@ -8,13 +8,14 @@
 namespace muster_torch {
 
 std::shared_ptr<Group> Backend::open(const Venue &venue, int rank, int size,
-                                     std::optional<c10::Device> device) {
+                                     std::optional<c10::Device> device,
+                                     std::optional<milliseconds> timeout) {
     muster_options options{};
     std::string device_name = device ? c10::str("cuda:", int{device->index()}) : "cpu";
     options.rank = rank;
     options.world_size = size;
     options.device = device_name.c_str();
-    options.timeout_ms = timeouts_.current().count();
+    options.timeout_ms = timeout.value_or(timeouts_.current()).count();
     if (device) {
         options.flags = MUSTER_GUARD_STREAMS |
                         (settings_.is_high_priority ? MUSTER_HIGH_PRIORITY : 0) |
@@ -33,6 +34,7 @@ std::string Backend::pair_name(int peer) const {
 // Under the mutex.
 void Backend::check_may_use(c10::Device device) const {
     TORCH_CHECK_WITH(DistBackendError, !is_shut_down_, "the process group has been destroyed");
+    check_has_peers();
     TORCH_CHECK_VALUE(device_.value_or(device) == device, "rank ", rank_, " of this group uses ",
                       device_.value_or(device), ", so it cannot take a tensor on ", device);
 }
@@ -107,7 +109,13 @@ Backend::Route Backend::route_to(int peer, c10::Device device, bool is_in_batch)
 void Backend::eagerConnectSingleDevice(at::Device device) {
     if (settings_.replaces_gloo() || device.is_cpu())
         return;
-    group_on(device);
+    if (has_peers_) {
+        group_on(device);
+    } else {
+        WithoutGil released;
+        std::lock_guard lock(mutex_);
+        device_ = device;
+    }
     is_eager_ = true;
 }
 
@@ -119,6 +127,12 @@ std::vector<std::shared_ptr<Group>> Backend::groups() {
         all.push_back(group);
     all.push_back(host_);
     return all;
+}
+
+std::shared_ptr<Group> Backend::host() {
+    WithoutGil released;
+    std::lock_guard lock(mutex_);
+    return host_;
 }
 
 std::optional<c10::Device> Backend::device() {

@@ -16,6 +16,11 @@ void Trail::note(uint64_t number, c10::Stream stream, const Handle &handle,
         note_copies({number, stream, capture, nullptr, copies});
 }
 
+void Trail::forget_kernel() {
+    std::lock_guard lock(mutex_);
+    kernel_.reset();
+}
+
 void Trail::note_copies(Mark mark) {
     auto same = std::ranges::find_if(copies_, [&](const Mark &old) {
         return old.stream == mark.stream && old.copies->stream == mark.copies->stream;

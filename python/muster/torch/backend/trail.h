@@ -29,6 +29,8 @@ class Trail {
               const std::shared_ptr<const Copies> &copies);
     // Before a collective is posted on `stream`. Returns its number.
     uint64_t precede(const Group &group, c10::Stream stream, bool stages_inputs);
+    // Once its group is closed.
+    void forget_kernel();
 
   private:
     struct Mark {
