@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from suites import crowds, faults, gpu, host, pytorch, shared_gpu
+from suites import crowds, faults, gpu, host, pytorch, shared_gpu, weights
 from suites.context import Context
 from suites.jobs import Journal
 from suites.machine import BENCH, PEERS, Machine
@@ -28,6 +28,8 @@ SUITES: dict[str, list[Callable[[Context], None]]] = {
     "pytorch": [pytorch.on_cpu],
     "pytorch-gpu": [pytorch.on_gpu],
     "shared-gpu": [shared_gpu.speed],
+    "weights": [weights.on_cpu],
+    "weights-gpu": [weights.on_gpu],
     "faults": [faults.on_host],
     "gpu-faults": [faults.on_gpu],
     "startup": [crowds.startup],

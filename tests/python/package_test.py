@@ -76,6 +76,7 @@ class Programs(Program):
         self.assertRegex(self.on_two_ranks("ddp.py"), r"^2 ranks, loss 0\.00")
 
     @needs_torch
+    @unittest.skipUnless(importlib.util.find_spec("transformers"), "transformers is not installed")
     def test_the_weight_sync_example(self):
         output = self.on_two_ranks("weight_sync.py", "--device", "cpu", "--width", 64)
         self.assertEqual(output.count("the answers agree"), 3)

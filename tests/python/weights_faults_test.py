@@ -1,7 +1,6 @@
 """muster.torch.weights when a peer dies: an error, no harm to anything else, and a new peer."""
 
 import contextlib
-import socket
 from unittest import mock
 
 from weights_ranks import Case, dist, torch, values, weights  # isort: skip
@@ -24,12 +23,7 @@ class OnHost(Case):
 
     def setUp(self):
         self.synced, self.replacing = ranks.FORK.Barrier(3), ranks.FORK.Event()
-        # A socket that does not listen keeps the port from others, but not from the store.
-        reservation = socket.socket()
-        self.addCleanup(reservation.close)
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        self.address = f"tcp://127.0.0.1:{reservation.getsockname()[1]}"
+        self.address = f"tcp://127.0.0.1:{self.reserve_port()}"
 
     def open(self, kind, survivors_send):
         self.sends = kind is weights.Sender

@@ -1,6 +1,7 @@
 """Ranks that play the two sides of a weight sync."""
 
 import contextlib
+import socket
 import tempfile
 import types
 import warnings
@@ -38,6 +39,14 @@ class Case(torch_ranks.Case):
             torch.standin.current_stream = lambda device: types.SimpleNamespace(
                 cuda_stream=torch.accelerator.current_stream(device).native_handle
             )
+
+    def reserve_port(self):
+        """Before the fork. A socket that does not listen keeps it from all but a store."""
+        reservation = socket.socket()
+        self.addCleanup(reservation.close)
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        return reservation.getsockname()[1]
 
     def new_address(self):
         """All ranks call it equally often."""

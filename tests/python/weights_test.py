@@ -69,7 +69,8 @@ class OnHost(Case):
             for version in (1, 2, 3):
                 self.assertEqual(self.sync_whole(end, assortment(version)), version)
             self.assertEqual(end.version, 3)
-            self.assertEqual([plan.is_broadcast for plan in end._agreement._plans.values()], [True])
+            (plan,) = end._agreement._plans.values()
+            self.assertEqual([batch.call for batch in plan.batches.values()], ["coalesce"])
 
     def test_random_slices_go_from_two_senders_to_two_receivers(self):
         for seed, bucket in enumerate([512, 3000, weights.BUCKET_BYTES]):

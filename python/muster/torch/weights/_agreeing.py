@@ -12,7 +12,7 @@ from ..._library import Error
 from . import _metadata, _planning
 from ._link import Link
 from ._metadata import Entry
-from ._moving import Plan, make_rounds
+from ._moving import Plan
 from ._planning import ALIGNMENT, Limits, Mismatch, Order
 
 _PROTOCOL = 1
@@ -108,7 +108,7 @@ class Agreement:
             rank: _metadata.parse_schedule(asked.get(rank, b""), link.role_of(rank), manifest)
             for rank in (link.receivers[:1] if is_broadcast else link.receivers)
         }
-        plan = Plan(manifest, make_rounds(manifest, schedules), is_broadcast, [])
+        plan = Plan(manifest, schedules, None, is_broadcast)
         if plan.half_bytes > limits.half_bytes:
             raise Error(f"the receivers ask sender {link.rank} for more than its bucket holds")
         return plan
@@ -132,8 +132,8 @@ class Agreement:
         self._share_complaint(complaint)
         requests = dict(enumerate(map(_metadata.encode_schedule, order.theirs)))
         link.exchange(requests)
-        rounds = make_rounds(manifest, dict(enumerate(order.ours)))
-        return Plan(manifest, rounds, self._is_broadcast(requests[0]), order.stages)
+        schedules = dict(enumerate(order.ours))
+        return Plan(manifest, schedules, order.stages, self._is_broadcast(requests[0]))
 
     def _share_complaint(self, complaint: str) -> None:
         """Raises that of the first receiver that has one."""

@@ -1,9 +1,11 @@
 """The muster group of all senders and receivers. The senders are its first ranks."""
 
+import array
 import ctypes
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p, pointer
+from typing import Any
 
 import torch
 
@@ -22,7 +24,6 @@ _BROADCAST = 0
 _METADATA_TAG, _NOTICE_TAG = 1, 2
 
 Buffer = ctypes.Array[ctypes.c_char]
-Span = tuple[int, int, int]  # a peer, an address and a number of bytes
 
 
 class _Collective(ctypes.Structure):
@@ -35,6 +36,25 @@ class _Collective(ctypes.Structure):
         ("op", c_int),
         ("root", c_int),
     ]
+
+
+class Batch:
+    """A list for the library that is made once, and gets only its addresses for each call."""
+
+    def __init__(self, spans: list[tuple[int, int]], *, sends: bool, is_broadcast: bool) -> None:
+        """A span is a peer and a number of bytes. A broadcast's root is rank 0."""
+        self.entries: ctypes.Array[Any]
+        if is_broadcast:
+            calls = [_Collective(_BROADCAST, count=size, dtype=_BYTE) for _, size in spans]
+            self.call, self.entries = "coalesce", (_Collective * len(spans))(*calls)
+            address = _Collective.out
+        else:
+            direction = _SEND if sends else _RECV
+            transfers = [Transfer(direction, None, size, _BYTE, peer) for peer, size in spans]
+            self.call, self.entries = "batch", (Transfer * len(spans))(*transfers)
+            address = Transfer.data
+        words = memoryview(self.entries).cast("B").cast("Q")
+        self.addresses = words[address.offset // words.itemsize :: len(words) // len(spans)]
 
 
 def _ranks_text(ranks: range) -> str:
@@ -124,19 +144,10 @@ class Link:
         if not self._on_host:
             torch.accelerator.current_stream(self.device).synchronize()
 
-    def post_transfers(self, spans: list[Span], buffers: object) -> Posted:
-        direction = _SEND if self.rank in self.senders else _RECV
-        batch = (Transfer * len(spans))(
-            *[Transfer(direction, address, size, _BYTE, peer) for peer, address, size in spans]
-        )
-        return self._post("batch", (batch, len(batch)), buffers, self._stream())
-
-    def post_broadcasts(self, spans: list[Span], buffers: object) -> Posted:
-        """From the only sender."""
-        calls = (_Collective * len(spans))(
-            *[_Collective(_BROADCAST, None, address, size, _BYTE) for _, address, size in spans]
-        )
-        return self._post("coalesce", (calls, c_size_t(len(calls))), buffers, self._stream())
+    def post(self, batch: Batch, addresses: list[int], buffers: object) -> Posted:
+        batch.addresses[:] = array.array("Q", addresses)
+        arguments = (batch.entries, c_size_t(len(addresses)))
+        return self._post(batch.call, arguments, buffers, self._stream())
 
     def commit(self) -> None:
         """Returns once every rank has called it. A sender's tensors may come from failed work of

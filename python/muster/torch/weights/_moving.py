@@ -1,7 +1,6 @@
 """Turns schedules into transfers and copies once, and runs them for each version.
 
-A plan holds no tensor and no address, so it keeps no memory alive and serves any tensors of the
-same signature.
+A plan holds no tensor, so it keeps no memory alive, and serves any tensors of the same signature.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ import torch
 
 from ..._work import Posted
 from ._boxes import Lengths, dense_strides
-from ._link import Link
+from ._link import Batch, Link
 from ._metadata import Entry, Message, Piece, Schedule
 from ._planning import Stage, aligned
 
@@ -45,17 +44,6 @@ class Round:
     staged_bytes: int = 0
 
 
-@dataclass
-class Plan:
-    manifest: list[Entry]
-    rounds: dict[int, Round]  # those that this rank has a part in, in rising order
-    is_broadcast: bool
-    stages: list[Stage]
-
-    def __post_init__(self) -> None:
-        self.half_bytes = max((round.staged_bytes for round in self.rounds.values()), default=0)
-
-
 def _stage_piece(round: Round, entry: Entry, piece: Piece) -> int:
     """Returns where it ends in the bucket."""
     assert entry.box
@@ -80,7 +68,7 @@ def _locate(round: Round, manifest: list[Entry], message: Message) -> tuple[int 
     return None, start, ends[-1] - start
 
 
-def make_rounds(manifest: list[Entry], schedules: Mapping[int, Schedule]) -> dict[int, Round]:
+def _make_rounds(manifest: list[Entry], schedules: Mapping[int, Schedule]) -> dict[int, Round]:
     """From a schedule for each peer. What several peers ask for in a round is packed once."""
     rounds = {number: Round() for number in sorted(set().union(*schedules.values()))}
     places: dict[tuple[int, Message], tuple[int | None, int, int]] = {}
@@ -91,6 +79,28 @@ def make_rounds(manifest: list[Entry], schedules: Mapping[int, Schedule]) -> dic
                     places[number, message] = _locate(rounds[number], manifest, message)
                 rounds[number].transfers.append(Transfer(peer, *places[number, message]))
     return rounds
+
+
+class Plan:
+    def __init__(
+        self,
+        manifest: list[Entry],
+        schedules: Mapping[int, Schedule],
+        stages: list[Stage] | None,
+        is_broadcast: bool,
+    ) -> None:
+        """Only a receiver has stages."""
+        self.manifest, self.stages, self.sends = manifest, stages or [], stages is None
+        self.rounds = _make_rounds(manifest, schedules)  # this rank's, in rising order
+        self.half_bytes = max((round.staged_bytes for round in self.rounds.values()), default=0)
+        self.batches = {
+            number: Batch(
+                [(transfer.peer, transfer.size) for transfer in round.transfers],
+                sends=self.sends,
+                is_broadcast=is_broadcast,
+            )
+            for number, round in self.rounds.items()
+        }
 
 
 class _Views(NamedTuple):
@@ -130,7 +140,6 @@ class Move:
 
     def __init__(self, link: Link, plan: Plan, tensors: Tensors) -> None:
         self._link, self._plan, self._tensors = link, plan, tensors
-        self._is_sender = link.rank in link.senders
         self._halves = [
             torch.empty(plan.half_bytes, dtype=torch.uint8, device=link.device)
             for _ in range(min(len(plan.rounds), 2))
@@ -140,15 +149,14 @@ class Move:
     def _start(self, number: int) -> _Running:
         self._halves.reverse()
         round, half, tensors = self._plan.rounds[number], self._halves[0], self._tensors
-        for own, staged, is_fused in _views(round, tensors, half) if self._is_sender else ():
+        for own, staged, is_fused in _views(round, tensors, half) if self._plan.sends else ():
             _copy(staged, own, is_fused)
-        spans = [
-            (peer, (half if tensor is None else tensors[tensor]).data_ptr() + start, size)
-            for peer, tensor, start, size in round.transfers
+        addresses = [
+            (half if tensor is None else tensors[tensor]).data_ptr() + start
+            for _, tensor, start, _ in round.transfers
         ]
-        post = self._link.post_broadcasts if self._plan.is_broadcast else self._link.post_transfers
-        work = post(spans, self)
-        return _Running(number, work, [] if self._is_sender else _views(round, tensors, half))
+        work = self._link.post(self._plan.batches[number], addresses, self)
+        return _Running(number, work, [] if self._plan.sends else _views(round, tensors, half))
 
     def _finish(self, running: _Running) -> int:
         self._link.wait(running.work)

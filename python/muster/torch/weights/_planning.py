@@ -226,16 +226,15 @@ class _Planner:
             )
 
 
-def _runs_of(manifest: list[Entry], most_bytes: int) -> Iterator[range]:
+def runs_of(sizes: list[int], most_bytes: int) -> Iterator[range]:
     """Consecutive tensors of up to `most_bytes` together, or a larger one by itself."""
     start = used = 0
-    for index, entry in enumerate(manifest):
-        size = entry.box.numel * entry.dtype.itemsize if entry.box else 0
+    for index, size in enumerate(sizes):
         if used + size > most_bytes and index > start:
             yield range(start, index)
             start, used = index, 0
         used += size
-    yield range(start, len(manifest))
+    yield range(start, len(sizes))
 
 
 def make_order(
@@ -250,7 +249,8 @@ def make_order(
     take memory, so they come in stages."""
     planner = _Planner(catalog, *ranks, limits)
     stages = []
-    for tensors in [range(len(manifest))] if in_place else _runs_of(manifest, limits.half_bytes):
+    new_bytes = [0 if in_place or not e.box else e.box.numel * e.dtype.itemsize for e in manifest]
+    for tensors in runs_of(new_bytes, limits.half_bytes):
         for index in tensors:
             if manifest[index].memory == index:
                 planner.add_tensor(index, manifest[index])

@@ -108,7 +108,7 @@ def _order_of_cuts(place: MeshPlace) -> list[int]:
     return cuts
 
 
-def _box_on_mesh(shape: Lengths, place: MeshPlace) -> Box | None:
+def box_on_mesh(shape: Lengths, place: MeshPlace) -> Box | None:
     if place.coordinate is None:
         return None
     box = Box.whole(shape)
@@ -124,7 +124,7 @@ def _box_on_mesh(shape: Lengths, place: MeshPlace) -> Box | None:
 def _box_of(facts: Facts) -> Box | None:
     shape, size = tuple(facts.shape), tuple(facts.size)
     if isinstance(facts.place, MeshPlace):
-        box = _box_on_mesh(shape, facts.place)
+        box = box_on_mesh(shape, facts.place)
         if box and box.size != size and (box.numel or math.prod(size)):
             raise ValueError(f"its placements give this rank {box}, but it holds {list(size)}")
     else:
