@@ -169,14 +169,16 @@ static mu_task *next_to_end(mu_lane *lane) {
 /* With the lock, which it drops meanwhile. */
 static bool poll_oldest(mu_lane *lane) {
     mu_gpu *gpu = lane->gpu;
-    mu_task *task = next_to_end(lane);
     const mu_transport *transport = gpu->transport;
-    if (!task)
+    if (mu_list_empty(&lane->in_flight))
         return false;
+    /* If none can end yet, the oldest one's event still shows an error of the device. */
+    mu_task *next = next_to_end(lane);
+    mu_task *task = next ? next : mu_task_at(lane->in_flight.next);
     task->references++;
     mu_ledger_unlock(gpu->ledger);
     int result = gpu->cuda.cuEventQuery(task->done);
-    if (result == MU_CUDA_SUCCESS && transport->is_over && !transport->is_over(task))
+    if (result == MU_CUDA_SUCCESS && (!next || (transport->is_over && !transport->is_over(task))))
         result = MU_CUDA_NOT_READY;
     if (result != MU_CUDA_SUCCESS && result != MU_CUDA_NOT_READY)
         mu_lane_break(lane, mu_cuda_check(&gpu->cuda, "cuEventQuery", result));

@@ -129,6 +129,36 @@ SERIAL_TEST(buffered_and_other_sends_keep_the_order_of_their_tag, 2) {
     check_all_came(numbers, COUNT);
 }
 
+/* The first send is received last, after more sends than a lane has room for. The gate keeps them
+ * all unfinished until it has been matched. */
+SHARED_TEST(a_send_that_is_taken_last_lets_later_ones_finish, 2) {
+    enum { COUNT = 5 * SLOTS };
+    muster_group *group = gpu_open();
+    int32_t *numbers = numbers_of(rank, COUNT);
+    mu_stream *stream = gpu_stream();
+    muster_work *work = NULL;
+    int token = 0;
+    CHECK_OK(pass(group, numbers, NULL));
+    CHECK_OK(muster_group_flush(group));
+    _Atomic uint32_t *gate = rank == 0 ? gpu_gate(stream) : NULL;
+    for (int step = 0; step < COUNT; step++) {
+        int i = (step + rank) % COUNT;
+        CHECK_OK(
+            pass(group, numbers + i, MUSTER_CALL(.stream = stream, .tag = i > 0, .work = &work)));
+        if (rank == 0 && i == 0)
+            CHECK_OK(muster_work_wait_queued(work, MUSTER_FOREVER));
+        muster_work_release(work);
+    }
+    const muster_call *on_host = MUSTER_CALL(.flags = MUSTER_HOST_BUFFERS);
+    for (int sender = 0; sender < 2; sender++)
+        CHECK_OK(rank == sender ? muster_send(group, &token, 1, MUSTER_I32, 1 - rank, on_host)
+                                : muster_recv(group, &token, 1, MUSTER_I32, sender, on_host));
+    if (gate)
+        *gate = 1;
+    CHECK_OK(muster_group_close(group));
+    check_all_came(numbers, COUNT);
+}
+
 SERIAL_TEST(a_close_after_a_buffered_send_does_not_lose_it, 2) {
     muster_group *group = gpu_open();
     int32_t *number = numbers_of(rank, 1);

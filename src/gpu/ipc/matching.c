@@ -28,12 +28,19 @@ void mu_ipc_on_match(void *gpu, mu_op *transfer) {
     mu_ledger_wake(transfer->ledger);
 }
 
-bool mu_ipc_is_matched(const mu_task *task) {
+static bool is_matched(const mu_task *task) {
     return task->lane->kind == MU_LANE_COLLECTIVE || task->use.ipc.matched;
 }
 
 bool mu_ipc_may_launch(const mu_task *task) {
-    return mu_ipc_is_matched(task) || mu_ipc_may_buffer(task);
+    return is_matched(task) || mu_ipc_may_buffer(task);
+}
+
+/* The receiver may take a buffered send only after sends that are still queued here. Those need
+ * room in the lane, so the ones in between must be able to end first. */
+bool mu_ipc_may_end(const mu_task *task) {
+    bool is_buffered = task->use.ipc.taken_counter >= MU_SLOT_COUNTER(0);
+    return is_matched(task) && (!is_buffered || mu_ipc_is_taken(task));
 }
 
 static bool is_checked(const void *task) {

@@ -207,7 +207,7 @@ bool mu_ipc_is_taken(const mu_task *task);
 void mu_ipc_await_peers(mu_task *task, int64_t deadline);
 bool mu_ipc_launches_at_once(const mu_task *task);
 bool mu_ipc_may_launch(const mu_task *task);
-bool mu_ipc_is_matched(const mu_task *task);
+bool mu_ipc_may_end(const mu_task *task);
 bool mu_ipc_await_match(mu_lane *lane, int64_t deadline);
 /* Without the lock: waits for the peers' calls, as mu_gpu_await_host does. */
 muster_status mu_ipc_await_check(mu_task *task, int64_t deadline);
