@@ -12,13 +12,14 @@ typedef struct backlog {
 } backlog;
 
 static backlog take_backlog(mu_ledger *ledger, int64_t deadline) {
+    /* Only the operations' deadlines can end a wait that has none. */
+    bool sets_deadlines = deadline == MU_NEVER && ledger->timeout_ns != MU_NEVER;
     mu_ledger_lock(ledger);
     backlog posted = {ledger, ledger->recorder.written};
     MU_LIST_EACH(node, &ledger->pending) {
         mu_op *op = MU_CONTAINER(node, mu_op, in_ledger);
         op->awaited = true;
-        /* Or nothing would bound this wait. */
-        if (op->timeout_ns == MU_NEVER && deadline == MU_NEVER)
+        if (op->timeout_ns == MU_NEVER && sets_deadlines)
             mu_ledger_set_timeout(op, ledger->timeout_ns);
     }
     mu_ledger_unlock(ledger);
