@@ -6,7 +6,7 @@
 
 #include <sched.h>
 
-enum { POLLS_PER_BURST = 32 };
+enum { POLLS_PER_BURST = 32, SHARED_YIELDS_PER_SLEEP = 64 };
 #define LONGEST_SPIN (20 * MU_US)
 #define SPIN_WITHOUT_YIELD (5 * MU_US)
 #define SLEEP_AFTER (500 * MU_US)
@@ -78,6 +78,16 @@ static void yield_and_learn(mu_ledger *ledger, int64_t start) {
     atomic_store_explicit(&ledger->progress.spin_ns, spin, memory_order_relaxed);
     if (took > HOGGED_CORE)
         ledger->progress.no_yield_until_ns = start + took + NO_YIELD_SPAN;
+    ledger->progress.shared_yields = took > SHARED_CORE ? ledger->progress.shared_yields + 1 : 0;
+}
+
+/* Ranks that yield to each other can stay on one core for tens of milliseconds, beside an idle one.
+ * A thread that is woken is usually put on the idle core. */
+static bool is_due_to_sleep(mu_ledger *ledger) {
+    if (ledger->progress.shared_yields < SHARED_YIELDS_PER_SLEEP)
+        return false;
+    ledger->progress.shared_yields = 0;
+    return true;
 }
 
 bool mu_progress_has_unattended_host_work(const mu_ledger *ledger) {
@@ -127,7 +137,7 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_call
         bool yields = is_caller && now >= ledger->progress.no_yield_until_ns;
         if (moved || idle_ns < (yields ? spin_ns(ledger) : SPIN_WITHOUT_YIELD))
             continue;
-        if (yields && idle_ns < SLEEP_AFTER)
+        if (yields && idle_ns < SLEEP_AFTER && !is_due_to_sleep(ledger))
             yield_and_learn(ledger, now);
         else if (!is_caller && atomic_exchange(&ledger->progress.caller_drove, false))
             mu_sleep_until(

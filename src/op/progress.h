@@ -11,6 +11,7 @@ typedef struct mu_progress {
     _Atomic bool caller_drove;  /* since the background thread last rested */
     _Atomic int64_t spin_ns;
     _Atomic int64_t no_yield_until_ns;
+    _Atomic int shared_yields; /* in a row, that ran another thread */
 } mu_progress;
 
 /* Drives the group until `reached` holds, which is asked without the lock. False at the deadline.
