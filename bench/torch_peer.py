@@ -7,6 +7,7 @@ verified is one more call on fresh data.
 
 import argparse
 import copy
+import gc
 import importlib
 import json
 import math
@@ -225,6 +226,9 @@ def run_timings() -> None:
                 if RANK == 0:
                     emit(operation=operation, size=size, dtype="f32", style=style, **figures)
         maximum([0], device)
+        # Gloo can abort the process if a DDP model keeps its group alive until the exit.
+        del case
+        gc.collect()
         dist.destroy_process_group()
 
 
