@@ -75,6 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", type=names_from(PEERS), default=PEERS, help=f"{', '.join(PEERS)}; '' for none")
     add("--faults", type=names_from(faults.FAULTS), default=list(faults.FAULTS), help="kill, stop")
     add("--repeats", type=positive, help="runs of each job, as time allows")
+    add("--fastest", action="store_true", help="take each timing's fastest run, not the median")
     add("--seconds", type=positive, help="time for a suite's repeats, or to watch a fault")
     add("--time-ms", type=positive, help="time for each row of a run (default 40; GPU 300)")
     add("--idle-ms", type=positive, default=10000, help="the wait in one-core (default 10000)")
@@ -113,6 +114,7 @@ def main() -> int:
         operations=arguments.operations,
         sizes=arguments.sizes,
         repeats=arguments.repeats,
+        fastest=arguments.fastest,
         seconds=arguments.seconds,
         time_ms=arguments.time_ms,
         idle_ms=arguments.idle_ms,

@@ -16,6 +16,7 @@ class Context:
     operations: list[str] | None
     sizes: list[int] | None
     repeats: int | None
+    fastest: bool
     seconds: float | None
     time_ms: int | None
     idle_ms: int

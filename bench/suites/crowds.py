@@ -69,9 +69,9 @@ def one_core(context: Context) -> None:
     idle = {library: _idle_percent(context, library, placement) for library in libraries}
     rows = [["all_reduce, us", *map(size_text, sizes), "% of the core while waiting, all ranks"]]
     for library in libraries:
-        times = (samples.median(library, "all_reduce", size) for size in sizes)
+        times = (samples.figure(library, "all_reduce", size) for size in sizes)
         rows.append([library, *map(number, times), number(idle[library])])
     print_table(rows)
-    small = samples.median("muster", "all_reduce", sizes[0])
+    small = samples.figure("muster", "all_reduce", sizes[0])
     print_target(f"all_reduce of {size_text(sizes[0])}", small, "at most", 100, " us")
     print_target("processor time while waiting", idle["muster"], "at most", 1, "%")

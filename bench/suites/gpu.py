@@ -42,7 +42,7 @@ def _jobs(
 
 def _print_host_times(samples: Samples, operations: list[str]) -> None:
     def host(operation: str, label: str, style: str) -> float | None:
-        return samples.median(label, operation, SMALL, "host_us", style=style)
+        return samples.figure(label, operation, SMALL, "host_us", style=style)
 
     names = ["send" if operation == "stream" else operation for operation in operations]
     rows = [[f"host time of a warm {SMALL}-byte call, us", *names]]
@@ -61,7 +61,7 @@ def _print_host_times(samples: Samples, operations: list[str]) -> None:
 
 def _print_bandwidths(samples: Samples, operations: list[str], size: int) -> None:
     def rate(operation: str, label: str, style: str) -> float | None:
-        return samples.median(label, operation, size, "algbw_gbs", style=style)
+        return samples.figure(label, operation, size, "algbw_gbs", style=style)
 
     rows = [[f"algbw at {size_text(size)}, GB/s", *operations]]
     for title, label, style in ROWS:

@@ -78,7 +78,7 @@ class Comparison:
 
     def times(self, library: str, dtype: str = "f32") -> list[float | None]:
         label = library + self.suffix
-        return [self.samples.median(label, self.operation, s, dtype=dtype) for s in self.sizes]
+        return [self.samples.figure(label, self.operation, s, dtype=dtype) for s in self.sizes]
 
     def speedups(self, peers: list[str], own: str = "muster") -> list[float | None]:
         """At each size, the best peer's time over muster's."""

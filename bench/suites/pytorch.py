@@ -55,7 +55,7 @@ def on_cpu(context: Context) -> None:
         if operation == "all_reduce":
             mean = geometric_mean(comparison.speedups(["gloo"]))
             print_target("geometric mean", mean, "at least", 5, "x")
-            ours, floor = (samples.median(name, operation, SMALL) for name in ("muster", "idle"))
+            ours, floor = (samples.figure(name, operation, SMALL) for name in ("muster", "idle"))
             title = f"{SMALL} B, over a backend that does nothing"
             print_target(title, ratio(ours, floor), "at most", 1.3, "x")
     if not context.operations:
@@ -76,7 +76,7 @@ def on_gpu(context: Context) -> None:
     arguments += ["--device", device, "--style", ",".join(GPU_STYLES), "--batches", "9"]
     samples = collect(context, [("muster", _job(context, placement, arguments))], 3, seconds=90)
     times = {
-        style: [samples.median("muster", op, SMALL, "host_us", style=style) for op in names]
+        style: [samples.figure("muster", op, SMALL, "host_us", style=style) for op in names]
         for style in GPU_STYLES
     }
     rows = [[f"host time of a warm {SMALL}-byte call, us", *names.values()]]

@@ -9,7 +9,8 @@ from .jobs import Job, Record
 
 
 class Samples:
-    def __init__(self) -> None:
+    def __init__(self, fastest: bool = False) -> None:
+        self._fastest = fastest
         self._rows: dict[tuple[str, str, int], list[Record]] = defaultdict(list)
 
     def add(self, label: str, records: list[Record]) -> None:
@@ -17,13 +18,14 @@ class Samples:
             if "time_us" in row:
                 self._rows[label, row["operation"], row["size"]].append(row)
 
-    def median(
+    def figure(
         self, label: str, operation: str, size: int, field: str = "time_us", **wanted: str
     ) -> float | None:
-        """`wanted` picks rows by their other fields, such as the dtype."""
-        rows = self._rows[label, operation, size]
-        values = [row[field] for row in rows if wanted.items() <= row.items()]
-        return statistics.median(values) if values else None
+        """The median, or the fastest run's. `wanted` picks rows by other fields, such as dtype."""
+        rows = [row for row in self._rows[label, operation, size] if wanted.items() <= row.items()]
+        if self._fastest:
+            rows = sorted(rows, key=lambda row: row["time_us"])[:1]
+        return statistics.median(row[field] for row in rows) if rows else None
 
 
 def timing_arguments(
@@ -41,7 +43,7 @@ def collect(context: Context, jobs: list[tuple[str, Job]], repeats: int, seconds
     Each runs once, and again only if it worked and should end within the time that is left.
     """
     repeats, seconds = context.repeats or repeats, context.seconds or seconds
-    samples = Samples()
+    samples = Samples(context.fastest)
     end = time.monotonic() + seconds
     durations: list[list[float]] = [[] for _ in jobs]
     failed = set()
@@ -59,5 +61,5 @@ def collect(context: Context, jobs: list[tuple[str, Job]], repeats: int, seconds
         f"{label} {len(past)} ({sum(past):.0f} s)"
         for (label, _), past in zip(jobs, durations, strict=True)
     )
-    print("Medians over these runs:", ", ".join(runs))
+    print("The fastest of" if context.fastest else "Medians over", "these runs:", ", ".join(runs))
     return samples

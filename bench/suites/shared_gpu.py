@@ -35,7 +35,7 @@ def _job(context: Context, libraries: list[str], sizes: list[int]) -> Job:
 
 def _collect(context: Context, job: Job) -> Samples:
     """Each library's rows follow a record that names it."""
-    samples = Samples()
+    samples = Samples(context.fastest)
     for _ in range(context.repeats or 1):
         library = ""
         for record in context.journal.run("muster and peers", job, context.seconds or 90).records:
@@ -58,7 +58,7 @@ def _print(samples: Samples, sizes: list[int]) -> None:
 
     def time(library: str, style: str, column: int) -> float | None:
         _, operation, size = columns[column]
-        one_way = samples.median(library, operation, size, style=style)
+        one_way = samples.figure(library, operation, size, style=style)
         return one_way and one_way * (2 if operation == "ping_pong" else 1)
 
     def lead(library: str, style: str, column: int) -> float | None:
