@@ -1,6 +1,6 @@
-/* Element-wise reductions under the rule book. Every kernel, vector or portable, gives the same
- * bits for an element, wherever it lies in a buffer of whatever length and alignment, and whatever
- * the caller's rounding and flush-to-zero modes.
+/* Element-wise reductions by the rules of docs/rules.md. Every kernel, vector or portable, gives
+ * the same bits for an element, wherever it lies in a buffer of whatever length and alignment, and
+ * whatever the caller's rounding and flush-to-zero modes.
  *
  *  - Integers wrap, but an average is that of the true sum, rounded towards zero.
  *  - Half and fp8 types accumulate in f32 and round once, to nearest even.
