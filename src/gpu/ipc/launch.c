@@ -132,17 +132,3 @@ muster_status mu_ipc_launch(mu_task *task, mu_stream *stream) {
     }
     return status;
 }
-
-/* The stream goes on once its data is in staging. The program must not: it may free that by closing
- * the group, or by exiting. */
-bool mu_ipc_is_taken(const mu_task *task) {
-    if (!task->use.ipc.taken_value)
-        return true;
-    const mu_team *team = mu_team_of(task->lane);
-    MU_EACH_MEMBER(member, mu_team_others(team)) {
-        if (!mu_signal_is_reached(team, member, task->use.ipc.taken_counter,
-                                  task->use.ipc.taken_value))
-            return false;
-    }
-    return true;
-}

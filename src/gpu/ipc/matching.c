@@ -36,6 +36,20 @@ bool mu_ipc_may_launch(const mu_task *task) {
     return is_matched(task) || mu_ipc_may_buffer(task);
 }
 
+/* The stream goes on once its data is in staging. The program must not: it may free that by closing
+ * the group, or by exiting. */
+bool mu_ipc_is_taken(const mu_task *task) {
+    if (!task->use.ipc.taken_value)
+        return true;
+    const mu_team *team = mu_team_of(task->lane);
+    MU_EACH_MEMBER(member, mu_team_others(team)) {
+        if (!mu_signal_is_reached(team, member, task->use.ipc.taken_counter,
+                                  task->use.ipc.taken_value))
+            return false;
+    }
+    return true;
+}
+
 /* The receiver may take a buffered send only after sends that are still queued here. Those need
  * room in the lane, so the ones in between must be able to end first. */
 bool mu_ipc_may_end(const mu_task *task) {

@@ -199,14 +199,14 @@ muster_status mu_ipc_take_buffered(const mu_task *task, uint64_t number, mu_stre
 /* ---- launch.c: as in mu_transport ---- */
 
 muster_status mu_ipc_launch(mu_task *task, mu_stream *stream);
-bool mu_ipc_is_taken(const mu_task *task);
 
 /* ---- matching.c: transfers run in the order in which they find their other halves ---- */
 
-/* These five as in mu_transport. */
+/* These six as in mu_transport. */
 void mu_ipc_await_peers(mu_task *task, int64_t deadline);
 bool mu_ipc_launches_at_once(const mu_task *task);
 bool mu_ipc_may_launch(const mu_task *task);
+bool mu_ipc_is_taken(const mu_task *task);
 bool mu_ipc_may_end(const mu_task *task);
 bool mu_ipc_await_match(mu_lane *lane, int64_t deadline);
 /* Without the lock: waits for the peers' calls, as mu_gpu_await_host does. */
