@@ -62,7 +62,9 @@ def main() -> None:
         sys.exit("The tutorial has no commands.")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with subprocess.Popen(["bash"], cwd=ROOT, **pipes) as shell:
-        type_in(shell, "unset PYTHONPATH; trap 'jobs -p | xargs -r kill; wait' EXIT")
+        # Unbuffered, print writes a line and its end separately, and the ranks' lines get mixed.
+        type_in(shell, "unset PYTHONPATH PYTHONUNBUFFERED")
+        type_in(shell, "trap 'jobs -p | xargs -r kill; wait' EXIT")
         for command, shown in commands:
             check_step(shell, command, shown)
     print(f"The tutorial's {len(commands)} commands work.")
