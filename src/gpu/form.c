@@ -7,8 +7,6 @@
 #include "gpu/worker.h"
 #include "host/shm/segment.h"
 
-#include <stdlib.h>
-
 muster_status mu_transports_create(mu_gpu *gpu) {
     gpu->transport = &mu_nccl_transport;
     gpu->provisional = mu_ipc_is_possible(gpu) ? &mu_nccl_transport : NULL;
@@ -56,31 +54,20 @@ static muster_status stay_with_nccl(mu_gpu *gpu) {
     return mu_nccl_form(gpu);
 }
 
-static muster_status refuse_other_lanes(const mu_ledger *ledger, const char *lanes) {
-    static const char *const names[] = {[MU_PAIR_LANES] = "pair", [MU_GROUP_LANES] = "group"};
-    for (int rank = 1; rank < ledger->size; rank++) {
-        if (lanes[rank] != lanes[0])
-            return mu_error(MUSTER_ERR_MISMATCH,
-                            "rank %d has \"%s\" lanes and rank %d has \"%s\" lanes; all ranks need "
-                            "the same gpu_lanes option, or MUSTER_GPU_LANES",
-                            mu_ledger_job_rank(ledger, 0), names[lanes[0] == MU_GROUP_LANES],
-                            mu_ledger_job_rank(ledger, rank), names[lanes[rank] == MU_GROUP_LANES]);
-    }
-    return MUSTER_OK;
-}
-
 static muster_status compare_lanes(mu_gpu *gpu) {
     const mu_ledger *ledger = gpu->ledger;
-    char own = (char)ledger->settings.gpu_lanes;
-    char *all = malloc(ledger->size);
-    if (!all)
-        return mu_out_of_memory();
-    muster_status status = mu_health_all_gather(gpu->health, NULL, ledger->size,
-                                                MU_GPU_KEY(MU_SHARE_LANES), &own, 1, all);
-    if (status == MUSTER_OK)
-        status = refuse_other_lanes(ledger, all);
-    free(all);
-    return status;
+    mu_votes grouped;
+    MU_TRY(mu_health_vote(gpu->health, MU_GPU_KEY(MU_SHARE_LANES),
+                          ledger->settings.gpu_lanes == MU_GROUP_LANES, &grouped));
+    if (grouped.first_no < 0 || grouped.first_yes < 0)
+        return MUSTER_OK;
+    bool is_first_grouped = grouped.first_yes == 0;
+    return mu_error(MUSTER_ERR_MISMATCH,
+                    "rank %d has \"%s\" lanes and rank %d has \"%s\" lanes; all ranks need "
+                    "the same gpu_lanes option, or MUSTER_GPU_LANES",
+                    mu_ledger_job_rank(ledger, 0), is_first_grouped ? "group" : "pair",
+                    mu_ledger_job_rank(ledger, MU_MAX(grouped.first_no, grouped.first_yes)),
+                    is_first_grouped ? "pair" : "group");
 }
 
 static muster_status choose_transport(mu_gpu *gpu) {

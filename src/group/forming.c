@@ -6,7 +6,6 @@
 #include "health/identity.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 static muster_status find_neighbours(muster_group *group, mu_wait_limit limit,
                                      mu_peer_info *neighbours) {
@@ -55,30 +54,16 @@ static void fail_meeting(muster_group *group, muster_status status) {
     mu_ledger_fail(ledger, status, "%s", muster_last_error());
 }
 
-static muster_status refuse_mixed_devices(const mu_ledger *ledger, const char *has_gpu) {
-    const char *on_cpu = memchr(has_gpu, false, ledger->size);
-    const char *on_gpu = memchr(has_gpu, true, ledger->size);
-    if (!on_cpu || !on_gpu)
+static muster_status compare_devices(muster_group *group) {
+    mu_votes has_gpu;
+    MU_TRY(mu_health_vote(group->health, MU_KEY_DEVICES, group->gpu != NULL, &has_gpu));
+    if (has_gpu.first_no < 0 || has_gpu.first_yes < 0)
         return MUSTER_OK;
     return mu_error(MUSTER_ERR_MISMATCH,
                     "rank %d opened the group on the CPU and rank %d on a GPU; all ranks need the "
                     "same kind of device",
-                    mu_ledger_job_rank(ledger, (int)(on_cpu - has_gpu)),
-                    mu_ledger_job_rank(ledger, (int)(on_gpu - has_gpu)));
-}
-
-static muster_status compare_devices(muster_group *group) {
-    int size = group->ledger.size;
-    char own = (char)(group->gpu != NULL);
-    char *all = malloc(size);
-    if (!all)
-        return mu_out_of_memory();
-    muster_status status =
-        mu_health_all_gather(group->health, NULL, size, MU_KEY_DEVICES, &own, 1, all);
-    if (status == MUSTER_OK)
-        status = refuse_mixed_devices(&group->ledger, all);
-    free(all);
-    return status;
+                    mu_ledger_job_rank(&group->ledger, has_gpu.first_no),
+                    mu_ledger_job_rank(&group->ledger, has_gpu.first_yes));
 }
 
 /* So that "ready" speaks for all the ranks. On the CPU it doubles as the comparison of devices. */

@@ -3,6 +3,8 @@
 #include "base/error.h"
 #include "health/state.h"
 
+#include <stdlib.h>
+
 static bool is_over(const mu_control *control, const void *collective) {
     mu_collective_state state = ((const mu_collective *)collective)->state;
     return state != MU_COLLECTIVE_RUNNING && (state != MU_COLLECTIVE_FAILED || control->failed);
@@ -32,6 +34,20 @@ muster_status mu_health_all_gather(mu_health *health, const int *members, int co
                                                  .item_size = item_size,
                                                  .items = items,
                                                  .deadline = MU_NEVER});
+}
+
+muster_status mu_health_vote(mu_health *health, uint64_t key, bool answer, mu_votes *votes) {
+    int size = health->ledger->size;
+    char own = (char)answer;
+    char *all = malloc(size);
+    *votes = (mu_votes){-1, -1};
+    if (!all)
+        return mu_out_of_memory();
+    muster_status status = mu_health_all_gather(health, NULL, size, key, &own, 1, all);
+    for (int rank = size - 1; rank >= 0 && status == MUSTER_OK; rank--)
+        *(all[rank] ? &votes->first_yes : &votes->first_no) = rank;
+    free(all);
+    return status;
 }
 
 muster_status mu_health_broadcast(mu_health *health, const int *members, int count, uint64_t key,

@@ -27,6 +27,13 @@ void mu_health_send(mu_health *health, int peer, mu_topic topic, const void *dat
  * take part (NULL: the first `count`), and `key` names the collective among them. */
 muster_status mu_health_all_gather(mu_health *health, const int *members, int count, uint64_t key,
                                    const void *item, size_t item_size, void *items);
+/* Every rank answers yes or no. Each field is the lowest rank with that answer; -1 if none. */
+typedef struct mu_votes {
+    int first_no;
+    int first_yes;
+} mu_votes;
+
+muster_status mu_health_vote(mu_health *health, uint64_t key, bool answer, mu_votes *votes);
 /* From the first member to the rest. */
 muster_status mu_health_broadcast(mu_health *health, const int *members, int count, uint64_t key,
                                   void *data, size_t length);

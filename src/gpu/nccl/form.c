@@ -156,16 +156,11 @@ static bool is_on(const char *variable) {
 
 /* The variable overrides what muster asks for. */
 static muster_status learn_of_shared_aborts(mu_gpu *gpu) {
-    int size = gpu->ledger->size;
-    char own = is_on("NCCL_COMM_SPLIT_SHARE_RESOURCES");
-    char *all = malloc(size);
-    if (!all)
-        return mu_out_of_memory();
-    muster_status status =
-        mu_health_all_gather(gpu->health, NULL, size, MU_GPU_KEY(MU_SHARE_SETTINGS), &own, 1, all);
-    gpu->nccl->children_share_aborts = status == MUSTER_OK && memchr(all, 1, size);
-    free(all);
-    return status;
+    mu_votes shares;
+    MU_TRY(mu_health_vote(gpu->health, MU_GPU_KEY(MU_SHARE_SETTINGS),
+                          is_on("NCCL_COMM_SPLIT_SHARE_RESOURCES"), &shares));
+    gpu->nccl->children_share_aborts = shares.first_yes >= 0;
+    return MUSTER_OK;
 }
 
 static void warn_of_implicit_order(const mu_gpu *gpu) {
