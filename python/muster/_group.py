@@ -25,7 +25,7 @@ from ._library import (
 from ._metrics import Lateness
 from ._objects import ObjectOperations
 from ._store import Store
-from ._waiting import make_group, run_aside, wait_in_slices
+from ._waiting import comes_within, make_group, run_aside, wait_in_slices
 
 
 def _c_ranks(ranks: Sequence[int]) -> ctypes.Array[c_int]:
@@ -116,10 +116,8 @@ class Group(ObjectOperations):
 
     def ready(self, timeout: float | None = None) -> bool:
         """True once the group has formed; raises if it is broken."""
-        status = wait_in_slices(lambda ms: self._handle.call("group_ready", ms), timeout)
-        if status != Status.PENDING:
-            self._handle.alarm.check(status)
-        return status == Status.OK
+        handle = self._handle
+        return comes_within(lambda ms: handle.call("group_ready", ms), timeout, handle.alarm.check)
 
     def _make_child(self, name: str, *arguments: object) -> c_void_p:
         with AbortIfInterrupted(self._handle):

@@ -24,6 +24,16 @@ def wait_in_slices(wait: Callable[[int], int], timeout: float | None) -> int:
             return status
 
 
+def comes_within(
+    wait: Callable[[int], int], timeout: float | None, raise_for: Callable[[int], object] = check
+) -> bool:
+    """True on success, and False if `timeout` seconds pass first."""
+    status = wait_in_slices(wait, timeout)
+    if status != Status.PENDING:
+        raise_for(status)
+    return status == Status.OK
+
+
 def run_aside(call: Callable[[], _T], discard: Callable[[_T], object] = lambda _: None) -> _T:
     """For a call that blocks. The main thread has another run it, and answers Ctrl-C. A result that
     comes after that goes to `discard`."""

@@ -101,10 +101,7 @@ NODE_TEST(seven_peers_cost_raw_nccl_32_channels_each, GPUS) {
     usage used = read_usage(rank);
     CHECK_EQ(used.device_bytes - bare.device_bytes, 7 * 32 * (10 + 2) * MIB);
     CHECK(used.multicast_slots == 1 && used.shm_bytes == 0);
-    size_t available = 0;
-    size_t total = 0;
-    CU(cuMemGetInfo_v2, &available, &total);
-    CHECK_EQ(total - available, used.device_bytes);
+    CHECK_EQ(gpu_used_bytes(), used.device_bytes);
     NCCL(ncclCommDestroy, comm);
     check_nothing_is_used(rank);
 }

@@ -231,6 +231,7 @@ class Backend : public LikeGloo {
                                 std::optional<c10::Device> device,
                                 std::optional<milliseconds> timeout = {});
     std::string pair_name(int peer) const;
+    void check_not_destroyed() const;
     void check_may_use(c10::Device device) const;
     std::shared_ptr<Group> open_once(int key, c10::Device device);
     std::shared_ptr<Group> group_on(c10::Device device);

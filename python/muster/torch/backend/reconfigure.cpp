@@ -16,7 +16,7 @@ void Backend::check_has_peers() const {
 std::string Backend::reconfigure_handle() {
     WithoutGil released;
     std::lock_guard lock(mutex_);
-    TORCH_CHECK_WITH(DistBackendError, !is_shut_down_, "the process group has been destroyed");
+    check_not_destroyed();
     if (reconfigure_handle_.empty())
         reconfigure_handle_ = ask_for_handle(store_);
     return reconfigure_handle_;
@@ -49,7 +49,7 @@ void Backend::join_peers(const Meeting &meeting, milliseconds timeout) {
     decltype(device_groups_) old_groups;
     {
         std::lock_guard lock(mutex_);
-        TORCH_CHECK_WITH(DistBackendError, !is_shut_down_, "the process group has been destroyed");
+        check_not_destroyed();
         old_store = std::exchange(store_, meeting.store);
         old_groups.swap(device_groups_);
         keys_by_peer_.clear();

@@ -31,9 +31,13 @@ std::string Backend::pair_name(int peer) const {
     return c10::str("cuda:", std::min(rank_, peer), "-", std::max(rank_, peer));
 }
 
-// Under the mutex.
-void Backend::check_may_use(c10::Device device) const {
+// These two under the mutex.
+void Backend::check_not_destroyed() const {
     TORCH_CHECK_WITH(DistBackendError, !is_shut_down_, "the process group has been destroyed");
+}
+
+void Backend::check_may_use(c10::Device device) const {
+    check_not_destroyed();
     check_has_peers();
     TORCH_CHECK_VALUE(device_.value_or(device) == device, "rank ", rank_, " of this group uses ",
                       device_.value_or(device), ", so it cannot take a tensor on ", device);

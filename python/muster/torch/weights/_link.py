@@ -3,7 +3,7 @@
 import array
 import ctypes
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p, pointer
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from ... import _alarms
 from ..._group import _options
 from ..._handle import Handle
-from ..._library import HOST_BUFFERS, Call, Error, Status, Transfer, c_integer, check, library
+from ..._library import HOST_BUFFERS, Call, Error, Transfer, c_integer, check, library
 from ..._memory import TYPE_NAMES
-from ..._waiting import wait_in_slices
+from ..._waiting import comes_within
 from ..._work import Posted
 from ._metadata import MOST_MESSAGE_BYTES
 
@@ -59,13 +59,6 @@ class Batch:
 
 def _ranks_text(ranks: range) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
-
-
-def _comes_within(timeout: float | None, wait: Callable[[int], int]) -> bool:
-    status = wait_in_slices(wait, timeout)
-    if status != Status.PENDING:
-        check(status)
-    return status == Status.OK
 
 
 class Link:
@@ -131,7 +124,7 @@ class Link:
         work._finish()
 
     def ready(self, timeout: float | None) -> bool:
-        return _comes_within(timeout, lambda ms: self._handle.call("group_ready", ms))
+        return comes_within(lambda ms: self._handle.call("group_ready", ms), timeout)
 
     # ---- Tensors ----
 
@@ -178,9 +171,7 @@ class Link:
         )
 
     def has_notice(self, timeout: float | None) -> bool:
-        return _comes_within(
-            timeout, lambda ms: self._handle.call("peek", 0, _NOTICE_TAG, ms, None)
-        )
+        return comes_within(lambda ms: self._handle.call("peek", 0, _NOTICE_TAG, ms, None), timeout)
 
     def all_gather(self, numbers: Sequence[int]) -> list[list[int]]:
         count = len(numbers)
