@@ -187,8 +187,15 @@ class Machine:
         options = ["--oversubscribe", "--bind-to", "none"]
         return Job([mpirun, *ranks, *options], OPEN_MPI_SETTINGS | settings)
 
-    def job(self, name: str, placement: Placement, arguments: list[str], **extra: str) -> Job:
-        """`name` is a library's, or a variant's."""
+    def job(
+        self,
+        name: str,
+        placement: Placement,
+        arguments: list[str],
+        script: str = "torch_peer.py",
+        **extra: str,
+    ) -> Job:
+        """`name` is a library's, or a variant's. PyTorch's libraries run `script`."""
         library, _, variant = name.partition(" ")
         launcher = self._launcher(library, variant, placement)
         command = launcher.command
@@ -197,7 +204,7 @@ class Machine:
             shares = " ".join(",".join(map(str, share)) for share in placement.cpus)
             command += ["sh", str(BENCH / "bind.sh"), shares]
         if library in ("gloo", "torch"):
-            command += [self.python, str(BENCH / "torch_peer.py")]
+            command += [self.python, str(BENCH / script)]
         else:
             command += [str(self.programs / f"bench_{library}")]
         if variant == "heap" or library == "bare":

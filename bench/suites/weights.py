@@ -1,11 +1,10 @@
 """A model's weights from one process to another: muster's one call beside the usual ways."""
 
 import statistics
-from dataclasses import replace
 
 from .context import Context
 from .jobs import Job, Record
-from .machine import BENCH, Placement
+from .machine import Placement
 from .tables import number, print_heading, print_table, print_target, ratio
 
 GPU_TITLES = {
@@ -29,11 +28,7 @@ def _job(context: Context, arguments: list[str], settings: dict[str, str]) -> Jo
     package = str(context.machine.programs.parent / "python")
     placement = Placement(2, share_gpu=True)
     settings = settings | {"PYTHONPATH": package, "MUSTER_GPU_TRANSPORT": "auto"}
-    job = context.machine.job("torch", placement, arguments, **settings)
-    program = job.command.index(str(BENCH / "torch_peer.py"))
-    return replace(
-        job, command=[*job.command[:program], str(BENCH / "weights_peer.py"), *arguments]
-    )
+    return context.machine.job("torch", placement, arguments, "weights_peer.py", **settings)
 
 
 def collect(context: Context, jobs: dict[str, list[str]], settings: dict[str, str]) -> Rows:
