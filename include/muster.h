@@ -200,6 +200,8 @@ typedef struct muster_options {
 /** Call flag, for a library that shares a group with its user: these transfers of host memory match
  * only each other, and no peek or MUSTER_ANY_TAG sees them. Their tags must be below `INT_MAX`. */
 #define MUSTER_PRIVATE_TAG 8u
+/** Call flag: `factor` points to device memory, which is read when the operation runs. */
+#define MUSTER_FACTOR_ON_DEVICE 16u
 
 /** Describes a message that was sent. */
 typedef struct muster_envelope {
@@ -221,6 +223,10 @@ typedef struct muster_call {
     uint32_t flags;     /**< Any of the call flags. */
     /** Like `source`, but gets the count and tag too. For host memory. */
     muster_envelope *envelope;
+    /** One element of the call's type, by which this rank's input is multiplied on its way into a
+     * lone MUSTER_SUM of floats. It is copied, unless it is on the device. Every rank passes its
+     * own, or none does. Only where muster_group_device_transport() is "nccl". */
+    const void *factor;
 } muster_call;
 
 /** Initialises a muster_options variable, in C and C++. */
@@ -228,7 +234,7 @@ typedef struct muster_call {
     { sizeof(muster_options), NULL, NULL, NULL, 0, 0, NULL, 0, 0, 0, 0, NULL }
 /** Initialises a variable, in C and C++: `muster_call call = MUSTER_CALL_INIT;` */
 #define MUSTER_CALL_INIT \
-    { sizeof(muster_call), NULL, NULL, 0, 0, NULL, 0, NULL }
+    { sizeof(muster_call), NULL, NULL, 0, 0, NULL, 0, NULL, NULL }
 
 #ifndef __cplusplus
 /** Writes an argument in place, in C: `muster_group_open(MUSTER_OPTIONS(.name = "dp"), &group)` */
@@ -461,6 +467,13 @@ muster_status muster_scatter_v(muster_group *group, const void *in, void *out, c
 muster_status muster_all_to_all_v(muster_group *group, const void *in, const size_t *in_counts,
                                   void *out, const size_t *out_counts, muster_dtype dtype,
                                   const muster_call *call);
+/** Like muster_all_to_all_v(), for blocks of device memory that may lie anywhere: `in[r]` goes to
+ * rank r, and `out[r]` comes from it. No output may overlap another block. Some ranks may call this
+ * while others call muster_all_to_all_v(). */
+muster_status muster_all_to_all_list(muster_group *group, const void *const *in,
+                                     const size_t *in_counts, void *const *out,
+                                     const size_t *out_counts, muster_dtype dtype,
+                                     const muster_call *call);
 
 /** The collectives that muster_coalesce() takes. */
 typedef enum muster_kind {

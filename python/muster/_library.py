@@ -71,6 +71,7 @@ class Call(ctypes.Structure):
         ("source", POINTER(c_int)),
         ("flags", c_uint32),
         ("envelope", POINTER(Envelope)),
+        ("factor", c_void_p),
     ]
 
 

@@ -94,7 +94,8 @@ struct mu_lane {
     mu_lane_kind kind;
     int peer;
     enum { MU_LANE_NEW, MU_LANE_READY, MU_LANE_BROKEN } _Atomic state;
-    bool busy; /* a thread is inside the transport */
+    bool busy;           /* a thread is inside the transport */
+    bool has_stray_work; /* a launch failed, and may still run without an event behind it */
     mu_list queue;
     mu_list in_flight;
     int in_flight_count;
@@ -116,7 +117,8 @@ struct mu_lane {
     mu_job job;
     bool is_served;   /* the job will look at the lane again before it returns */
     bool defers_exit; /* from when the group stops; without it, nothing is freed */
-    enum { MU_LANE_RUNNING, MU_LANE_FREEING, MU_LANE_ENDED } _Atomic end;
+    /* Freeing: after a close. Quiet: after an abort, once nothing touches the program's memory. */
+    enum { MU_LANE_RUNNING, MU_LANE_FREEING, MU_LANE_QUIET, MU_LANE_ENDED } _Atomic end;
 };
 
 struct mu_gpu {
@@ -192,7 +194,7 @@ static inline mu_block mu_block_sent_to(const mu_op *op, int peer) {
     int root = op->signature.root;
     if (op->signature.kind == MU_GATHER)
         return (mu_block){0, peer == root ? mu_op_in_block(op, rank).count : 0};
-    return op->signature.kind != MU_SCATTER || rank == root ? mu_op_in_block(op, peer)
+    return op->signature.kind != MU_SCATTER || rank == root ? mu_device_in_block(op, peer)
                                                             : (mu_block){0};
 }
 
@@ -202,7 +204,7 @@ static inline mu_block mu_block_received_from(const mu_op *op, int peer) {
     int root = op->signature.root;
     if (op->signature.kind == MU_SCATTER)
         return (mu_block){0, peer == root ? mu_op_out_block(op, rank).count : 0};
-    return op->signature.kind != MU_GATHER || rank == root ? mu_op_out_block(op, peer)
+    return op->signature.kind != MU_GATHER || rank == root ? mu_device_out_block(op, peer)
                                                            : (mu_block){0};
 }
 

@@ -35,8 +35,9 @@ muster_status mu_gpu_split(mu_gpu *parent, mu_gpu *child, int color, int key);
 /* After a flush, or a failure: waits for the children's splits, and starts the teardown. */
 void mu_gpu_stop(mu_gpu *gpu, int64_t deadline);
 /* Stops, then waits for the teardown, which is slow: the peers should hear of the close first. Ends
- * by the deadline whatever NCCL does, and says what is left. */
-muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline);
+ * by the deadline whatever NCCL does, and says what is left. If it hurries, it leaves a broken
+ * group's communicators to be freed in the background, once their kernels have ended. */
+muster_status mu_gpu_close(mu_gpu *gpu, bool hurries, int64_t deadline);
 /* When the ledger's last reference goes. */
 void mu_gpu_destroy(mu_gpu *gpu);
 

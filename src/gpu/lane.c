@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#define QUIETING_NS MU_SECOND
+
 int mu_most_in_flight = 128;
 
 void mu_lane_wake(mu_lane *lane) {
@@ -67,6 +69,31 @@ bool mu_lane_await_idle(mu_lane *lane, int64_t deadline) {
     bool idle = !lane->busy;
     mu_ledger_unlock(lane->gpu->ledger);
     return idle;
+}
+
+/* A graph may be replaying, and a network adapter may be writing to registered memory. */
+static bool has_only_tasks(mu_lane *lane) {
+    mu_ledger_lock(lane->gpu->ledger);
+    bool only = !lane->has_stray_work && mu_list_empty(&lane->graphs) && lane->admitting == 0 &&
+                lane->gpu->registered == 0;
+    mu_ledger_unlock(lane->gpu->ledger);
+    return only;
+}
+
+/* Once the group is stopping, only this thread changes what is in flight. */
+void mu_lane_await_quiet(mu_lane *lane) {
+    int64_t deadline = mu_now() + QUIETING_NS;
+    if (!has_only_tasks(lane))
+        return;
+    MU_LIST_EACH(node, &lane->in_flight) {
+        int result = 0;
+        while ((result = lane->gpu->cuda.cuEventQuery(mu_task_at(node)->done)) != MU_CUDA_SUCCESS) {
+            if (result != MU_CUDA_NOT_READY || mu_now() >= deadline)
+                return;
+            mu_sleep_until(mu_now() + MU_MS);
+        }
+    }
+    lane->end = MU_LANE_QUIET;
 }
 
 void mu_lane_free(mu_lane *lane) {

@@ -34,6 +34,9 @@ muster_status mu_task_take(mu_lane *lane, mu_op *op, mu_task **task);
 void mu_lane_break(mu_lane *lane, muster_status status);
 /* Waits until no thread is inside the transport; false at the deadline. */
 bool mu_lane_await_idle(mu_lane *lane, int64_t deadline);
+/* For a transport's abort, once it has told the kernels to end and before it frees anything: waits
+ * a moment for them, and then lets a close that is in a hurry return. */
+void mu_lane_await_quiet(mu_lane *lane);
 void mu_lane_free(mu_lane *lane);
 
 #endif

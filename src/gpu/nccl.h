@@ -60,6 +60,7 @@ enum {
 };
 enum { MU_NCCL_SUSPEND_MEMORY = 1 };
 enum { MU_NCCL_SUSPENDABLE_BYTES = 0, MU_NCCL_TOTAL_BYTES = 3 };
+enum { MU_NCCL_SCALAR_ON_DEVICE, MU_NCCL_SCALAR_ON_HOST };
 enum { MU_NCCL_SUM, MU_NCCL_PROD, MU_NCCL_MAX, MU_NCCL_MIN, MU_NCCL_AVG };
 enum {
     MU_NCCL_I8,
@@ -89,6 +90,9 @@ enum {
     X(ncclCommFinalize, (mu_nccl_comm * comm))                                                   \
     X(ncclCommDestroy, (mu_nccl_comm * comm))                                                    \
     X(ncclCommAbort, (mu_nccl_comm * comm))                                                      \
+    X(ncclRedOpCreatePreMulSum,                                                                  \
+      (int *op, const void *factor, int type, int residence, mu_nccl_comm *comm))                \
+    X(ncclRedOpDestroy, (int op, mu_nccl_comm *comm))                                            \
     X(ncclGroupStart, (void))                                                                    \
     X(ncclGroupEnd, (void))                                                                      \
     X(ncclSend,                                                                                  \
@@ -169,8 +173,8 @@ muster_status mu_nccl_connect_eagerly(void);
 /* Turns on NCCL's mode for ranks that share a GPU, unless the environment speaks of it. */
 muster_status mu_nccl_allow_sharing(void);
 
-/* How to ask for a reduce-scatter's average. NCCL's PAT algorithm cannot scale and gives the sum,
- * yet from 2.31 on NCCL may pick it for an average. */
+/* How to ask for a reduce-scatter's average, or its sum with a factor. NCCL's PAT algorithm cannot
+ * scale and gives the plain sum, yet from 2.31 on NCCL may pick it. */
 typedef enum mu_averaging {
     MU_AVERAGE_PLAINLY,
     MU_AVERAGE_WITHOUT_PAT,

@@ -27,6 +27,10 @@ static int direction(const mu_op *transfer) {
 /* ---- Preparing ---- */
 
 static muster_status ask(const mu_transport *transport, mu_gpu *gpu, const mu_op *entry) {
+    if ((entry->signature.flags & MU_HAS_FACTOR) &&
+        (!transport->applies_factors || gpu->ledger->size == 1))
+        return mu_error(MUSTER_ERR_UNSUPPORTED,
+                        "only NCCL applies a factor; multiply the input beforehand");
     return transport->check ? transport->check(gpu, &entry->signature) : MUSTER_OK;
 }
 
@@ -40,20 +44,38 @@ MU_COLD static muster_status ask_again(mu_gpu *gpu, const mu_op *entry, const mu
     return chosen == asked ? mu_error(refusal, "%s", cause) : ask(chosen, gpu, entry);
 }
 
+static muster_status check_block(const mu_cuda *cuda, const mu_op *entry, const char *base,
+                                 mu_block block, bool must_exist) {
+    if (block.count == 0)
+        return MUSTER_OK;
+    return mu_cuda_check_memory(cuda, base + block.start * mu_op_element_size(entry), must_exist);
+}
+
+static muster_status check_memory(const mu_cuda *cuda, const mu_op *entry, bool must_exist) {
+    if (entry->in)
+        MU_TRY(mu_cuda_check_memory(cuda, entry->in, must_exist));
+    if (entry->out && entry->out != entry->in)
+        MU_TRY(mu_cuda_check_memory(cuda, entry->out, must_exist));
+    if (entry->device.factor_is_on_device)
+        MU_TRY(mu_cuda_check_memory(cuda, entry->device.factor.address, must_exist));
+    for (int rank = 0; entry->device.places && rank < entry->ledger->size; rank++) {
+        MU_TRY(check_block(cuda, entry, entry->in, mu_device_in_block(entry, rank), must_exist));
+        MU_TRY(check_block(cuda, entry, entry->out, mu_device_out_block(entry, rank), must_exist));
+    }
+    return MUSTER_OK;
+}
+
 static muster_status check_entry(mu_gpu *gpu, mu_op *entry, bool captured) {
-    const mu_transport *transport = gpu->transport;
+    /* Until forming has chosen, the transport that it may yet replace would accept a factor. */
+    const mu_transport *transport =
+        entry->signature.flags & MU_HAS_FACTOR ? mu_gpu_await_transport(gpu) : gpu->transport;
     muster_status refusal = ask(transport, gpu, entry);
     if (refusal != MUSTER_OK)
         MU_TRY(ask_again(gpu, entry, transport, refusal));
     if (gpu->layout->check)
         MU_TRY(gpu->layout->check(entry));
     /* Memory that a graph allocates does not exist until the graph runs. */
-    bool must_exist = !captured;
-    bool reads = mu_op_in_bytes(entry) > 0;
-    if (reads)
-        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->in, must_exist));
-    if (mu_op_out_bytes(entry) > 0 && !(reads && entry->out == entry->in))
-        MU_TRY(mu_cuda_check_memory(&gpu->cuda, entry->out, must_exist));
+    MU_TRY(check_memory(&gpu->cuda, entry, !captured));
     if (MU_UNLIKELY(gpu->registered > 0))
         mu_registrations_sign(gpu, entry);
     return MUSTER_OK;

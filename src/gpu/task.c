@@ -113,6 +113,7 @@ void mu_task_submit(mu_task *task, mu_task *partner) {
     if (status != MUSTER_OK)
         mu_lane_break(lane, status);
     mu_ledger_lock(ledger);
+    lane->has_stray_work |= status != MUSTER_OK;
     if (status == MUSTER_OK && partner)
         leave_queue(partner);
     for (mu_task *next = task; next && status == MUSTER_OK; next = mu_task_follower(next))

@@ -112,7 +112,7 @@ bool mu_lane_tear_down(mu_lane *lane) {
     return true;
 }
 
-static muster_status await_lane(mu_lane *lane, int64_t started, int64_t deadline) {
+static muster_status await_lane(mu_lane *lane, bool hurries, int64_t started, int64_t deadline) {
     const mu_ledger *ledger = lane->gpu->ledger;
     for (;;) {
         int64_t now = mu_now();
@@ -121,6 +121,8 @@ static muster_status await_lane(mu_lane *lane, int64_t started, int64_t deadline
             mu_job_wait(&lane->job, MU_NEVER);
             return MUSTER_OK;
         }
+        if (hurries && lane->end == MU_LANE_QUIET)
+            return MUSTER_OK;
         if (now >= MU_MIN(started + GRAPH_GRACE_NS, deadline) && mu_lane_is_held_by_graph(lane))
             return mu_error(MUSTER_ERR_TIMEOUT,
                             "a CUDA graph still holds the communicator of group %s on rank %d; it "
@@ -148,14 +150,15 @@ void mu_gpu_stop(mu_gpu *gpu, int64_t deadline) {
     mu_ledger_unlock(gpu->ledger);
 }
 
-muster_status mu_gpu_close(mu_gpu *gpu, int64_t deadline) {
+muster_status mu_gpu_close(mu_gpu *gpu, bool hurries, int64_t deadline) {
     mu_gpu_stop(gpu, deadline);
     /* The lanes get a fair chance even if the flush has used up the deadline. */
     int64_t started = mu_now();
     deadline = MU_MIN(MU_MAX(deadline, started + LEAST_GRACE_NS), started + ABORT_GRACE_NS);
     muster_status status = MUSTER_OK;
     MU_LIST_EACH(node, &gpu->lanes) {
-        muster_status left = await_lane(MU_CONTAINER(node, mu_lane, link), started, deadline);
+        muster_status left =
+            await_lane(MU_CONTAINER(node, mu_lane, link), hurries, started, deadline);
         status = left != MUSTER_OK ? left : status;
     }
     return status;

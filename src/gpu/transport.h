@@ -35,6 +35,7 @@ typedef struct mu_transport {
     /* It launches before the peers have called, and its kernels wait for them. Launches then need
      * the rule of order.h, and a batch's transfers on one lane share one. */
     bool waits_on_gpu;
+    bool applies_factors; /* muster_call's */
 
     /* ---- Connecting ---- */
 

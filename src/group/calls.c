@@ -103,6 +103,14 @@ muster_status muster_all_to_all_v(muster_group *group, const void *in, const siz
     return POST_UNEVEN(.kind = MU_ALL_TO_ALL, .in_counts = in_counts, .out_counts = out_counts);
 }
 
+muster_status muster_all_to_all_list(muster_group *group, const void *const *in,
+                                     const size_t *in_counts, void *const *out,
+                                     const size_t *out_counts, muster_dtype dtype,
+                                     const muster_call *call) {
+    return POST(.kind = MU_ALL_TO_ALL, .uneven = true, .is_list = true, .in = (const void *)in,
+                .out = (void *)out, .in_counts = in_counts, .out_counts = out_counts);
+}
+
 static muster_status read_transfer(const void *entries, size_t index, mu_arguments *arguments) {
     const muster_transfer *transfer = (const muster_transfer *)entries + index;
     if (transfer->direction != MUSTER_SEND && transfer->direction != MUSTER_RECV)

@@ -30,9 +30,10 @@ struct muster_group {
     mu_gpu *gpu; /* NULL for a CPU group */
     mu_health *health;
     unsigned fork_generation;
-    _Atomic int calls;   /* that are under way, and one more until close has finished */
-    _Atomic bool closed; /* to new operations; set under the ledger's lock */
-    mu_list in_process;  /* these two belong to process.c */
+    _Atomic int calls;          /* that are under way, and one more until close has finished */
+    _Atomic bool closed;        /* to new operations; set under the ledger's lock */
+    _Atomic bool is_recovering; /* it has been shrunk, or aborted with a tree */
+    mu_list in_process;         /* these two belong to process.c */
     uint64_t serial;
     mu_failure failure;
     mu_family family;

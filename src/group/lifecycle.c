@@ -153,7 +153,7 @@ static muster_status tear_down(muster_group *group, muster_status status, int64_
     /* The peers hear of the close before NCCL's connections end, or they would see an error. */
     mu_health_stop(group->health);
     if (group->gpu)
-        collect(&all, mu_gpu_close(group->gpu, deadline));
+        collect(&all, mu_gpu_close(group->gpu, group->is_recovering, deadline));
     mu_background_stop(ledger, mu_now() + TIME_TO_TEAR_DOWN);
     mu_callback_stop(ledger, MU_MAX(deadline, mu_now() + TIME_TO_TEAR_DOWN));
     if (group->opening)

@@ -24,8 +24,8 @@ static bool overlaps(const region *freed, const void *buffer, size_t bytes) {
 static const mu_op *find_user(const mu_ledger *ledger, const region *freed) {
     MU_LIST_EACH(node, &ledger->pending) {
         const mu_op *op = MU_CONTAINER(node, mu_op, in_ledger);
-        if (overlaps(freed, op->in, mu_op_in_bytes(op)) ||
-            overlaps(freed, op->out, mu_op_out_bytes(op)))
+        if (!op->device.places && (overlaps(freed, op->in, mu_op_in_bytes(op)) ||
+                                   overlaps(freed, op->out, mu_op_out_bytes(op))))
             return op;
     }
     return NULL;

@@ -48,6 +48,7 @@ muster_status muster_group_shrink(muster_group *group, int min_size, muster_grou
     mu_roster_free(&roster);
     mu_ledger_await_buffers(&group->ledger);
     if (status == MUSTER_OK) {
+        group->is_recovering = true;
         mu_log(MUSTER_LOG_DEBUG, "rank %d: shrink on group %s: done, to size %d", rank,
                group->ledger.label, muster_group_size(*survivors));
         return MUSTER_OK;

@@ -142,6 +142,18 @@ static inline size_t mu_op_out_bytes(const mu_op *op) {
     return mu_op_side_bytes(op, mu_kinds[op->signature.kind].out, op->out_starts);
 }
 
+/* mu_op_in_block and mu_op_out_block for device memory, where the blocks of a list lie anywhere. */
+static inline mu_block mu_device_in_block(const mu_op *op, int rank) {
+    mu_block block = mu_op_in_block(op, rank);
+    return op->device.places ? (mu_block){op->device.places[rank], block.count} : block;
+}
+
+static inline mu_block mu_device_out_block(const mu_op *op, int rank) {
+    mu_block block = mu_op_out_block(op, rank);
+    const size_t *places = op->device.places;
+    return places ? (mu_block){places[op->ledger->size + rank], block.count} : block;
+}
+
 static inline muster_status mu_ledger_failure(const mu_ledger *ledger) {
     return atomic_load_explicit(&ledger->failure.status, memory_order_acquire);
 }

@@ -109,6 +109,9 @@ void mu_text_add_difference(mu_text *text, const mu_signature *mine, const mu_si
     }
     if (mine->op != other->op)
         mu_text_add(text, "%sop %s", next_field(&fields), muster_op_name(mine->op));
+    if ((mine->flags ^ other->flags) & MU_HAS_FACTOR)
+        mu_text_add(text, "%s%s factor", next_field(&fields),
+                    mine->flags & MU_HAS_FACTOR ? "a" : "no");
     if (mine->root != other->root)
         mu_text_add(text, "%s%s %d", next_field(&fields),
                     mu_kind_is_transfer(mine->kind) ? "tag" : "root", mine->root);

@@ -102,7 +102,13 @@ static inline bool mu_dtype_is_located(muster_dtype dtype) {
     return dtype >= MUSTER_I32_LOC;
 }
 
-enum { MU_ON_DEVICE = 1, MU_UNEVEN = 2, MU_REGISTERED_IN = 4, MU_REGISTERED_OUT = 8 };
+enum {
+    MU_ON_DEVICE = 1,
+    MU_UNEVEN = 2,
+    MU_REGISTERED_IN = 4,
+    MU_REGISTERED_OUT = 8,
+    MU_HAS_FACTOR = 16
+};
 #define MU_REGISTERED (MU_REGISTERED_IN | MU_REGISTERED_OUT)
 
 /* Fields that a kind does not use are zero, so signatures compare as bytes. */

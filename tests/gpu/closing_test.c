@@ -47,17 +47,11 @@ static void close_during(const char *function, bool captures) {
     CHECK(!pthread_join(closer, NULL));
 }
 
-static void run_on_stand_ins(int size, void (*body)(int rank)) {
-    if (gpu_is_real())
-        test_skip("it needs the stand-ins");
-    gpu_run(size, body);
-}
-
-GPU_TEST_WITH(run_on_stand_ins, an_operation_is_refused, 1) {
+GPU_TEST_WITH(gpu_run_on_stand_ins, an_operation_is_refused, 1) {
     close_during("cuPointerGetAttributes", false);
 }
 
-GPU_TEST_WITH(run_on_stand_ins, a_capture_is_refused, 1) {
+GPU_TEST_WITH(gpu_run_on_stand_ins, a_capture_is_refused, 1) {
     close_during("cuPointerGetAttributes", true);
 }
 
@@ -77,7 +71,7 @@ static void *close_during_two_calls(void *arg) {
 }
 
 /* It waits for its turn behind another that is held, and the close ends that wait. */
-GPU_TEST_WITH(run_on_stand_ins, registering_is_refused, 1) {
+GPU_TEST_WITH(gpu_run_on_stand_ins, registering_is_refused, 1) {
     muster_group *group = gpu_open();
     int32_t *number = gpu_number(1);
     pthread_t threads[2];

@@ -48,6 +48,8 @@ TEST(nccls_constants_agree) {
                             {MU_NCCL_REMOTE_ERROR, ncclRemoteError},
                             {MU_NCCL_IN_PROGRESS, ncclInProgress},
                             {MU_NCCL_NO_COLOR, NCCL_SPLIT_NOCOLOR},
+                            {MU_NCCL_SCALAR_ON_DEVICE, ncclScalarDevice},
+                            {MU_NCCL_SCALAR_ON_HOST, ncclScalarHostImmediate},
                             {MU_NCCL_SUM, ncclSum},
                             {MU_NCCL_PROD, ncclProd},
                             {MU_NCCL_MAX, ncclMax},

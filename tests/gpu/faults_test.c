@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <string.h>
 
 static muster_work *post_sum(muster_group *group, int32_t *number, int64_t timeout_ms) {
     muster_work *work = NULL;
@@ -34,6 +35,36 @@ GPU_TEST(a_rank_killed_during_an_all_reduce_is_named_and_the_rest_go_on, 3) {
     gpu_check_sum(survivors);
     CHECK_STATUS(muster_group_close(group), MUSTER_ERR_PEER_LOST);
     CHECK_OK(muster_group_close(survivors));
+}
+
+/* NCCL takes half a second to free a communicator; here it takes until the test says so. */
+static void close_during_recovery(int rank, bool shrinks) {
+    muster_group *group = gpu_open();
+    muster_group *survivors = NULL;
+    gpu_check_sum(group);
+    controls->abort_sticks = true;
+    muster_work *work = rank == 0 ? post_sum(group, gpu_number(1), 0) : NULL;
+    CHECK(!work || muster_work_wait_queued(work, MUSTER_FOREVER) == MUSTER_OK);
+    job_sync();
+    CHECK_OK(shrinks ? muster_group_abort(group, "test") : muster_group_abort_tree(group, "test"));
+    if (shrinks)
+        CHECK_OK(muster_group_shrink(group, 2, &survivors));
+    CHECK_STATUS(muster_group_close(group), MUSTER_ERR_ABORTED);
+    CHECK(!strstr(muster_last_error(), "stuck"));
+    CHECK_EQ(controls->blocks, 0);
+    controls->abort_sticks = false;
+    muster_work_release(work);
+    CHECK_OK(muster_group_close(survivors));
+    while (controls->communicators > 0)
+        test_sleep_ms(1);
+}
+
+GPU_TEST_WITH(gpu_run_on_stand_ins, a_shrunk_group_closes_once_its_kernels_have_ended, 2) {
+    close_during_recovery(rank, true);
+}
+
+GPU_TEST_WITH(gpu_run_on_stand_ins, so_does_one_of_an_aborted_tree, 2) {
+    close_during_recovery(rank, false);
 }
 
 /* The survivors are inside NCCL, which waits for the dead rank to connect. */

@@ -124,6 +124,12 @@ void gpu_set_flavour(const char *version, const char *mode) {
         fprintf(stderr, "NCCL %s, mode %s\n", version, mode);
 }
 
+void gpu_run_on_stand_ins(int size, void (*body)(int rank)) {
+    if (gpu_is_real())
+        test_skip("it needs the stand-ins");
+    gpu_run(size, body);
+}
+
 void gpu_run_each_flavour(int size, void (*body)(int rank)) {
     static const char *const flavours[][2] = {{"21805", "auto"},     {"22203", "auto"},
                                               {"22203", "blocking"}, {"22501", "auto"},

@@ -36,6 +36,8 @@ extern stand_in_controls *controls;
 bool gpu_is_real(void);
 /* job_run, with gpu_start on each rank. */
 void gpu_run(int size, void (*body)(int rank));
+/* gpu_run, skipped on a real GPU. */
+void gpu_run_on_stand_ins(int size, void (*body)(int rank));
 void gpu_run_each_flavour(int size, void (*body)(int rank));
 /* gpu_run, with all streams in one hardware queue, where every false dependency shows. */
 void gpu_run_in_one_queue(int size, void (*body)(int rank));

@@ -31,9 +31,10 @@ static bool has_side(const mu_op *op, mu_side side, int rank) {
 }
 
 /* The bytes of one of this rank's sides that concern `peer`. */
-static mu_span span_for(const mu_op *op, mu_side side, const size_t *starts, int peer) {
+static mu_span span_for(const mu_op *op, mu_side side, mu_block (*block_of)(const mu_op *, int),
+                        int peer) {
     bool for_each = side.shape == MU_BLOCK_PER_RANK;
-    mu_block block = mu_op_block(op, starts, for_each ? peer : op->ledger->rank);
+    mu_block block = block_of(op, for_each ? peer : op->ledger->rank);
     size_t element = mu_op_element_size(op);
     return (mu_span){for_each ? block.start * element : 0, block.count * element};
 }
@@ -44,7 +45,7 @@ static muster_status run_collective(const launch *l, const mu_op *op) {
     int rank = op->ledger->rank;
     mu_plan plan = {.in = op->in,
                     .out = op->out,
-                    .in_bytes = mu_op_in_bytes(op),
+                    .in_bytes = op->device.places ? 0 : mu_op_in_bytes(op),
                     .reduction = kind->reduces ? &op->signature : NULL,
                     .block_for_each = kind->in.shape == MU_BLOCK_PER_RANK,
                     .overwrites_input = op->in == op->out && kind->in.shape == kind->out.shape &&
@@ -52,9 +53,9 @@ static muster_status run_collective(const launch *l, const mu_op *op) {
                     .meets = op->signature.kind == MU_BARRIER};
     for (int peer = 0; peer < l->team->count; peer++) {
         if (has_side(op, kind->in, rank) && has_side(op, kind->out, peer))
-            plan.given[peer] = span_for(op, kind->in, op->in_starts, peer);
+            plan.given[peer] = span_for(op, kind->in, mu_device_in_block, peer);
         if (has_side(op, kind->out, rank) && has_side(op, kind->in, peer))
-            plan.taken[peer] = span_for(op, kind->out, op->out_starts, peer);
+            plan.taken[peer] = span_for(op, kind->out, mu_device_out_block, peer);
     }
     return run(l, &plan);
 }

@@ -166,7 +166,7 @@ static inline mu_members mu_team_others(const mu_team *team) {
 typedef struct mu_plan {
     const char *in;
     char *out;
-    size_t in_bytes;
+    size_t in_bytes;                  /* 0 if they are not in one piece, and so must be staged */
     mu_span given[MU_IPC_MOST_RANKS]; /* what each member reads of `in` */
     mu_span taken[MU_IPC_MOST_RANKS]; /* where in `out` each member's data goes */
     const mu_signature *reduction;    /* NULL: copies */

@@ -206,17 +206,21 @@ muster_status mu_comm_finish(mu_comm *comm, int64_t deadline) {
     return MUSTER_OK;
 }
 
-void mu_comm_abort(mu_comm *comm) {
+void mu_comm_abort(mu_comm *comm, void (*before_freeing)(void *), void *arg) {
     const mu_nccl *nccl = comm->nccl;
     if (!comm->root && !comm->offspring)
         return;
-    /* In a group the two are freed side by side, and freeing takes half a second. */
+    /* In a group the calls only raise flags. Its end frees the two side by side, which takes half a
+     * second. */
     bool two = comm->working && comm->working != comm->root;
-    bool grouped = two && nccl->quirks.grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS;
+    bool grouped =
+        comm->working && nccl->quirks.grouped_abort && nccl->ncclGroupStart() == MU_NCCL_SUCCESS;
     if (two)
         nccl->ncclCommAbort(comm->working);
     if (comm->root)
         nccl->ncclCommAbort(comm->root);
+    if (grouped && before_freeing)
+        before_freeing(arg);
     if (grouped)
         nccl->ncclGroupEnd();
     /* Only now has the thread that writes this ended. */

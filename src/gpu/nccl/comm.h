@@ -48,8 +48,9 @@ muster_status mu_comm_unpause(mu_comm *comm);
 void mu_comm_interrupt(mu_comm *comm, void (*await_exit)(void *), void *arg);
 /* Lets the kernels end, then frees. After an error, what is left needs mu_comm_abort. */
 muster_status mu_comm_finish(mu_comm *comm, int64_t deadline);
-/* Stops the kernels, then frees. May block for good. */
-void mu_comm_abort(mu_comm *comm);
+/* Stops the kernels, then frees. May block for good. Where NCCL can do the two apart, it calls
+ * `before_freeing` in between, unless that is NULL. */
+void mu_comm_abort(mu_comm *comm, void (*before_freeing)(void *), void *arg);
 
 /* A job that a failure leaves pending would outlive the state of a thread that muster does not own,
  * so only a lane's own thread may start one. */

@@ -105,6 +105,7 @@ typedef struct call {
     const mu_op *op;
     const char *in;
     size_t element;
+    int reduction;
 } call;
 
 static muster_status send_block(const call *c, mu_block block, int peer) {
@@ -140,7 +141,7 @@ static muster_status reduce_block(const call *c, mu_block block, int root) {
         return MUSTER_OK;
     return MU_NCCL(c->nccl, ncclReduce, c->in + block.start * c->element,
                    root == c->op->ledger->rank ? c->op->out : NULL, block.count,
-                   nccl_types[signature->dtype], nccl_op(signature), root, c->comm, c->stream);
+                   nccl_types[signature->dtype], c->reduction, root, c->comm, c->stream);
 }
 
 /* What NCCL has no single call for. */
@@ -159,16 +160,16 @@ static muster_status issue_for_each_rank(const call *c) {
 
 static muster_status reduce_scatter(const call *c) {
     const mu_signature *signature = &c->op->signature;
-    mu_averaging averaging =
-        signature->op == MUSTER_AVG ? c->lane->connection->averaging : MU_AVERAGE_PLAINLY;
+    bool scales = signature->op == MUSTER_AVG || (signature->flags & MU_HAS_FACTOR);
+    mu_averaging averaging = scales ? c->lane->connection->averaging : MU_AVERAGE_PLAINLY;
     if (averaging == MU_AVERAGE_BY_REDUCES)
         return issue_for_each_rank(c);
     if (averaging == MU_AVERAGE_WITHOUT_PAT)
         return MU_NCCL(c->nccl, ncclReduceScatterConfig, c->in, c->op->out, signature->count,
-                       nccl_types[signature->dtype], MU_NCCL_AVG, c->comm, c->stream,
+                       nccl_types[signature->dtype], c->reduction, c->comm, c->stream,
                        &mu_nccl_without_pat);
     return MU_NCCL(c->nccl, ncclReduceScatter, c->in, c->op->out, signature->count,
-                   nccl_types[signature->dtype], nccl_op(signature), c->comm, c->stream);
+                   nccl_types[signature->dtype], c->reduction, c->comm, c->stream);
 }
 
 static muster_status issue_one(const call *c) {
@@ -195,13 +196,26 @@ static muster_status issue_one(const call *c) {
         return reduce_block(c, whole, signature->root);
     case MU_ALL_REDUCE:
         return MU_NCCL(c->nccl, ncclAllReduce, c->in, c->op->out, whole.count,
-                       nccl_types[signature->dtype], nccl_op(signature), c->comm, c->stream);
+                       nccl_types[signature->dtype], c->reduction, c->comm, c->stream);
     case MU_REDUCE_SCATTER:
         return reduce_scatter(c);
     default:
         return MU_NCCL(c->nccl, ncclAllGather, c->in, c->op->out, whole.count * c->element,
                        MU_NCCL_U8, c->comm, c->stream);
     }
+}
+
+/* NCCL copies an op as it takes a call, so the op need not last until the launch. */
+static muster_status issue_with_factor(call *c) {
+    const mu_device_part *device = &c->op->device;
+    bool on_device = device->factor_is_on_device;
+    MU_TRY(MU_NCCL(c->nccl, ncclRedOpCreatePreMulSum, &c->reduction,
+                   on_device ? device->factor.address : &device->factor.bits,
+                   nccl_types[c->op->signature.dtype],
+                   on_device ? MU_NCCL_SCALAR_ON_DEVICE : MU_NCCL_SCALAR_ON_HOST, c->comm));
+    muster_status status = issue_one(c);
+    c->nccl->ncclRedOpDestroy(c->reduction, c->comm);
+    return status;
 }
 
 /* ---- One launch: NCCL's groups, with the copies that they need ---- */
@@ -242,9 +256,10 @@ static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
                   .stream = s->stream,
                   .op = entry,
                   .in = bytes ? s->staging + staged : entry->in,
-                  .element = mu_op_element_size(entry)};
+                  .element = mu_op_element_size(entry),
+                  .reduction = nccl_op(&entry->signature)};
         if (s->alone ? entry == s->alone : !goes_alone(s, entry))
-            MU_TRY(issue_one(&c));
+            MU_TRY(entry->signature.flags & MU_HAS_FACTOR ? issue_with_factor(&c) : issue_one(&c));
         staged += bytes;
     }
     return MUSTER_OK;

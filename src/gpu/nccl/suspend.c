@@ -33,7 +33,7 @@ static muster_status free_communicator(mu_lane *lane) {
     if (!may_free)
         return mu_error(MUSTER_ERR_ABORTED, "the group or the process ended during a suspend");
     if (mu_comm_finish(&taken, mu_now() + FINISHING_NS) != MUSTER_OK)
-        mu_comm_abort(&taken);
+        mu_comm_abort(&taken, NULL, NULL);
     mu_exit_allow();
     return MUSTER_OK;
 }

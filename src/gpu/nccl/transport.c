@@ -2,6 +2,7 @@
 #include "gpu/nccl/state.h"
 
 #include "base/log.h"
+#include "gpu/lane.h"
 
 #include <stdlib.h>
 
@@ -63,6 +64,12 @@ static void close_lane(mu_lane *lane, int64_t deadline) {
                mu_ledger_own_job_rank(ledger), ledger->label, muster_last_error());
 }
 
+static void await_quiet(void *arg) {
+    mu_lane *lane = arg;
+    if (lane->end == MU_LANE_RUNNING)
+        mu_lane_await_quiet(lane);
+}
+
 static void abort_lane(mu_lane *lane) {
     mu_lane_connection *connection = lane->connection;
     mu_thread_join(&connection->rescuer);
@@ -70,7 +77,7 @@ static void abort_lane(mu_lane *lane) {
     mu_nccl_comm *unused = lane->kind == MU_LANE_COLLECTIVE ? mu_split_take(lane->gpu) : NULL;
     if (unused)
         connection->comm.offspring = unused;
-    mu_comm_abort(&connection->comm);
+    mu_comm_abort(&connection->comm, await_quiet, lane);
     mu_ledger_lock(lane->gpu->ledger);
     mu_channels_give_back(lane);
     mu_ledger_unlock(lane->gpu->ledger);
@@ -78,6 +85,7 @@ static void abort_lane(mu_lane *lane) {
 
 const mu_transport mu_nccl_transport = {.name = "nccl",
                                         .waits_on_gpu = true,
+                                        .applies_factors = true,
                                         .add_lane = add_lane,
                                         .connect = connect_lane,
                                         .finish_forming = mu_nccl_heed_settings,

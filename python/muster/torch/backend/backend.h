@@ -21,6 +21,7 @@ using TensorLists = std::vector<Tensors>;
 
 // Takes an operation's addresses from its buffers, and gives the call that uses them.
 using Prepare = c10::function_ref<Post(Buffers &)>;
+using PrepareReduction = c10::function_ref<Post(Buffers &, const c10d::ReduceOp &)>;
 
 template <typename Item> Item &only(std::vector<Item> &list) {
     TORCH_CHECK_VALUE(list.size() == 1, "muster takes one tensor, or list, from each rank, not ",
@@ -274,6 +275,7 @@ class Backend : public LikeGloo {
     Work transfer(bool sends, Tensors &tensors, int peer, int tag);
     void post_batch(Batch &batch);
     Work run(const Request &request, Prepare prepare);
+    Work run_reduction(const Request &request, const c10d::ReduceOp &op, PrepareReduction prepare);
     Work run_on(const std::shared_ptr<Group> &group, Request request, Prepare prepare);
     c10::intrusive_ptr<Operation> make_operation(const std::shared_ptr<Group> &group,
                                                  const Request &request);

@@ -102,6 +102,11 @@ static bool is_plain(const at::Tensor &tensor) {
     return address % c10::elementSize(c10::toRealValueType(tensor.scalar_type())) == 0;
 }
 
+const c10d::NCCLPreMulSumSupplement &factor_of(const c10d::ReduceOp &op) {
+    TORCH_CHECK_VALUE(op.supplement_, "PREMUL_SUM needs a factor");
+    return static_cast<const c10d::NCCLPreMulSumSupplement &>(*op.supplement_);
+}
+
 void Buffers::admit(const at::Tensor &tensor) const {
     TORCH_CHECK_VALUE(tensor.device() == device_, "the tensors of one call must be on one device, ",
                       "not on ", device_, " and ", tensor.device());
@@ -140,7 +145,7 @@ void *Buffers::in_out(const at::Tensor &tensor) {
 
 void *Buffers::in(at::TensorList tensors) {
     Unrecorded guard;
-    Filling filling{stage(tensors), {}, std::nullopt};
+    Filling filling{stage(tensors), {}, {}};
     for (const at::Tensor &tensor : tensors)
         filling.parts.push_back(tensor.alias());
     return hold(fillings_.emplace_back(std::move(filling)).whole);
@@ -172,18 +177,12 @@ void *Buffers::operand(const at::Tensor &tensor, const c10d::ReduceOp &op) {
 void *Buffers::operand(at::TensorList tensors, const c10d::ReduceOp &op) {
     void *data = in(tensors);
     if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
-        TORCH_CHECK_VALUE(op.supplement_, "PREMUL_SUM needs a factor");
-        fillings_.back().premultiplier = op;
+        const c10d::NCCLPreMulSumSupplement &given = factor_of(op);
+        fillings_.back().factor = given.tensor_factor.defined()
+                                      ? given.tensor_factor.reshape({})
+                                      : at::native::wrapped_scalar_tensor(given.double_factor);
     }
     return data;
-}
-
-static void premultiply(at::Tensor &product, const at::Tensor &tensor, const c10d::ReduceOp &op) {
-    const auto &factor = static_cast<const c10d::NCCLPreMulSumSupplement &>(*op.supplement_);
-    at::mul_out(product, tensor,
-                factor.tensor_factor.defined()
-                    ? factor.tensor_factor.reshape({})
-                    : at::native::wrapped_scalar_tensor(factor.double_factor));
 }
 
 // One kernel joins a whole list.
@@ -198,12 +197,12 @@ void Buffers::copy_in() {
     if (fillings_.empty())
         return;
     Unrecorded guard;
-    for (auto &[whole, parts, premultiplier] : std::exchange(fillings_, {})) {
+    for (auto &[whole, parts, factor] : std::exchange(fillings_, {})) {
         at::Tensor target = parts.size() == 1 ? whole.view(parts.front().sizes()) : whole;
         if (parts.size() > 1)
             join(target, parts);
-        if (premultiplier)
-            premultiply(target, parts.size() == 1 ? parts.front() : target, *premultiplier);
+        if (factor.defined())
+            at::mul_out(target, parts.size() == 1 ? parts.front() : target, factor);
         else if (parts.size() == 1)
             target.copy_(parts.front());
     }
@@ -251,6 +250,14 @@ bool may_overlap(at::TensorList some, at::TensorList others) {
         open[std::get<2>(next)] += std::get<1>(next);
         return open[0] > 0 && open[1] > 0;
     });
+}
+
+bool may_overlap(at::TensorList tensors) {
+    if (tensors.size() < 2)
+        return false;
+    at::TensorList front = tensors.slice(0, tensors.size() / 2);
+    at::TensorList back = tensors.slice(front.size());
+    return may_overlap(front, back) || may_overlap(front) || may_overlap(back);
 }
 
 } // namespace muster_torch

@@ -20,6 +20,8 @@ std::vector<size_t> counts_of(at::TensorList tensors);
 // Refuses a reduction that would be wrong for the tensor's type.
 muster_op reduction_of(const c10d::ReduceOp &op, const at::Tensor &tensor);
 
+const c10d::NCCLPreMulSumSupplement &factor_of(const c10d::ReduceOp &op);
+
 // The memory of one operation. A list, and a tensor that muster cannot use as it lies, are staged:
 // they go through dense memory of their own. Asking for an address copies nothing yet, as earlier
 // operations may still have to write the tensor.
@@ -53,7 +55,7 @@ class Buffers {
     struct Filling {
         at::Tensor whole;
         std::vector<at::Tensor> parts;
-        std::optional<c10d::ReduceOp> premultiplier;
+        at::Tensor factor; // may be undefined
     };
 
     struct Copy {
@@ -75,5 +77,7 @@ class Buffers {
 
 // Whether any tensor of one list may lie in the memory of any of the other.
 bool may_overlap(at::TensorList some, at::TensorList others);
+// Whether any two of the list may.
+bool may_overlap(at::TensorList tensors);
 
 } // namespace muster_torch

@@ -165,6 +165,35 @@ Work Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &options)
 
 // ---- Reductions ----
 
+static Post with_factor(Post post, Buffers &buffers, const c10d::NCCLPreMulSumSupplement &given,
+                        const at::Tensor &model) {
+    bool is_on_device = given.tensor_factor.defined() && !given.tensor_factor.is_cpu();
+    at::Tensor factor = given.tensor_factor.defined()
+                            ? given.tensor_factor.detach().reshape({}).to(model.dtype())
+                            : at::scalar_tensor(given.double_factor, model.dtype());
+    // The call may be made later, by when the program may have changed a factor on the host.
+    at::Tensor kept = is_on_device ? at::Tensor() : factor.clone();
+    const void *address = is_on_device ? buffers.in(factor) : kept.const_data_ptr();
+    return [post = std::move(post), kept, address](muster_group *group, muster_call *call) {
+        call->factor = address;
+        call->flags |= kept.defined() ? 0 : MUSTER_FACTOR_ON_DEVICE;
+        return post(group, call);
+    };
+}
+
+// NCCL applies a PREMUL_SUM's factor itself. Elsewhere the input is multiplied into staging.
+Work Backend::run_reduction(const Request &request, const c10d::ReduceOp &op,
+                            PrepareReduction prepare) {
+    std::shared_ptr<Group> group = group_on(request.device);
+    return run_on(group, request, [&](Buffers &buffers) {
+        const at::Tensor &model = request.inputs.front();
+        if (op.op_ != c10d::ReduceOp::PREMUL_SUM || !model.is_floating_point() ||
+            !group->uses_nccl())
+            return prepare(buffers, op);
+        return with_factor(prepare(buffers, c10d::ReduceOp::SUM), buffers, factor_of(op), model);
+    });
+}
+
 static muster_collective reduction_in_place(Buffers &buffers, const at::Tensor &tensor,
                                             const c10d::ReduceOp &op, bool gets_result) {
     Elements data = elements_of(tensor);
@@ -183,16 +212,18 @@ Work Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &options)
     const at::Tensor &tensor = only(tensors);
     if (tensor.is_sparse())
         return allreduce_sparse(tensors, options);
-    return run(request(kinds::ALL_REDUCE, tensors, tensors, options), [&](Buffers &buffers) {
-        return single(reduction_in_place(buffers, tensor, options.reduceOp, true));
+    Request all = request(kinds::ALL_REDUCE, tensors, tensors, options);
+    return run_reduction(all, options.reduceOp, [&](Buffers &buffers, const c10d::ReduceOp &op) {
+        return single(reduction_in_place(buffers, tensor, op, true));
     });
 }
 
 Work Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &options) {
     const at::Tensor &tensor = only(tensors);
     int root = root_of(options.rootRank, size_);
-    return run(request(kinds::REDUCE, tensors, tensors, options), [&](Buffers &buffers) {
-        auto entry = reduction_in_place(buffers, tensor, options.reduceOp, rank_ == root);
+    Request all = request(kinds::REDUCE, tensors, tensors, options);
+    return run_reduction(all, options.reduceOp, [&](Buffers &buffers, const c10d::ReduceOp &op) {
+        auto entry = reduction_in_place(buffers, tensor, op, rank_ == root);
         entry.kind = MUSTER_REDUCE;
         entry.root = root;
         return single(entry);
@@ -252,10 +283,10 @@ static muster_collective reduce_scatter_entry(Buffers &buffers, const at::Tensor
 
 Work Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                    const c10d::ReduceScatterOptions &options) {
-    return run(
-        request(kinds::REDUCE_SCATTER_TENSOR, input, output, options), [&](Buffers &buffers) {
-            return single(reduce_scatter_entry(buffers, output, input, size_, options.reduceOp));
-        });
+    Request all = request(kinds::REDUCE_SCATTER_TENSOR, input, output, options);
+    return run_reduction(all, options.reduceOp, [&](Buffers &buffers, const c10d::ReduceOp &op) {
+        return single(reduce_scatter_entry(buffers, output, input, size_, op));
+    });
 }
 
 Work Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
@@ -276,11 +307,11 @@ Work Backend::reduce_scatter(Tensors &outputs, TensorLists &inputs,
     const Tensors &blocks = only(inputs);
     check_list(blocks, size_, output);
     check_holds(blocks[rank_], 1, output);
-    muster_op op = reduction_of(options.reduceOp, output);
-    return run(request(kinds::REDUCE_SCATTER, blocks, outputs, options), [&](Buffers &buffers) {
-        auto entry = moving(MUSTER_REDUCE_SCATTER, buffers.operand(blocks, options.reduceOp),
-                            buffers.out(output), output);
-        entry.op = op;
+    Request all = request(kinds::REDUCE_SCATTER, blocks, outputs, options);
+    return run_reduction(all, options.reduceOp, [&](Buffers &buffers, const c10d::ReduceOp &op) {
+        auto entry =
+            moving(MUSTER_REDUCE_SCATTER, buffers.operand(blocks, op), buffers.out(output), output);
+        entry.op = reduction_of(op, output);
         return with_counts(entry, counts_of(blocks));
     });
 }
@@ -430,12 +461,31 @@ Work Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
     });
 }
 
+static Post exchange_lists(Buffers &buffers, const Tensors &outputs, const Tensors &inputs) {
+    std::vector<const void *> in;
+    std::vector<void *> out;
+    for (size_t rank = 0; rank < inputs.size(); rank++) {
+        in.push_back(buffers.in(inputs[rank]));
+        out.push_back(buffers.out(outputs[rank]));
+    }
+    return [in = std::move(in), out = std::move(out), in_counts = counts_of(inputs),
+            out_counts = counts_of(outputs),
+            dtype = elements_of(inputs.front()).dtype](muster_group *group, muster_call *call) {
+        return muster_all_to_all_list(group, in.data(), in_counts.data(), out.data(),
+                                      out_counts.data(), dtype, call);
+    };
+}
+
+// On a shared GPU a list would go through staging in small pieces, so joining it is quicker.
 Work Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) {
     Request all = request(kinds::ALL_TO_ALL, inputs, outputs, options);
     check_pairs(outputs, inputs);
     check_list(inputs, size_, inputs.front());
     check_list(outputs, size_, inputs.front());
-    return run(all, [&](Buffers &buffers) {
+    std::shared_ptr<Group> group = group_on(all.device);
+    return run_on(group, all, [&](Buffers &buffers) {
+        if (group->uses_nccl() && !may_overlap(inputs, outputs) && !may_overlap(outputs))
+            return exchange_lists(buffers, outputs, inputs);
         return exchange(
             moving(MUSTER_ALL_TO_ALL, buffers.in(inputs), buffers.out(outputs), inputs.front()),
             counts_of(inputs), counts_of(outputs));

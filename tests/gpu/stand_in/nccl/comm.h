@@ -13,8 +13,6 @@
 MU_NCCL_CALLS(STAND_IN_PROTOTYPE)
 MU_NCCL_NEWER_CALLS(STAND_IN_PROTOTYPE)
 int ncclCommInitRank(mu_nccl_comm **comm, int size, mu_nccl_id id, int rank);
-int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int residence, mu_nccl_comm *comm);
-int ncclRedOpDestroy(int op, mu_nccl_comm *comm);
 const char *ncclGetErrorString(int result);
 const char *ncclGetLastError(mu_nccl_comm *comm);
 #pragma GCC visibility pop
@@ -69,8 +67,9 @@ typedef struct request {
     size_t count;
     int type;
     int op;
-    int peer;        /* or root */
-    uint64_t factor; /* with an op of the program's own: the bits of an element */
+    int peer;                   /* or root */
+    uint64_t factor;            /* with an op of the program's own: the bits of an element */
+    const void *factor_address; /* or where on the device the kernel finds them */
 } request;
 
 /* From ncclRedOpCreatePreMulSum. */
@@ -78,6 +77,7 @@ typedef struct own_op {
     bool exists;
     int type;
     uint64_t factor;
+    const void *factor_address;
 } own_op;
 
 typedef struct comm_limits {

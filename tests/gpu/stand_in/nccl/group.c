@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_ABORTS = 8, SMALL_BYTES = 4096, SCALAR_ON_HOST = 1 };
+enum { MOST_ABORTS = 8, SMALL_BYTES = 4096 };
 
 static _Thread_local struct {
     int depth;
@@ -115,9 +115,8 @@ static own_op *find_own_op(mu_nccl_comm *comm, int op) {
                                                              : NULL;
 }
 
-int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int residence, mu_nccl_comm *comm) {
-    if (residence != SCALAR_ON_HOST)
-        stand_in_die("a factor must be on the host here");
+int ncclRedOpCreatePreMulSum(int *op, const void *factor, int type, int residence,
+                             mu_nccl_comm *comm) {
     if (comm->state != MU_NCCL_SUCCESS || stand_in_fails(__func__))
         return INVALID_ARGUMENT;
     for (*op = FIRST_OWN_OP; find_own_op(comm, *op);)
@@ -126,7 +125,12 @@ int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int residence, mu_
         stand_in_die("ops are made and not destroyed");
     own_op *made = &comm->own_ops[*op - FIRST_OWN_OP];
     *made = (own_op){.exists = true, .type = type};
-    memcpy(&made->factor, scalar, type_bytes(type));
+    if (residence == MU_NCCL_SCALAR_ON_HOST) {
+        memcpy(&made->factor, factor, type_bytes(type));
+    } else {
+        stand_in_check_memory(factor, type_bytes(type), comm->device);
+        made->factor_address = factor;
+    }
     return MU_NCCL_SUCCESS;
 }
 
@@ -160,6 +164,7 @@ static int check(mu_nccl_comm *comm, request *call) {
         !is_op)
         return INVALID_ARGUMENT;
     call->factor = own ? own->factor : 0;
+    call->factor_address = own ? own->factor_address : NULL;
     check_buffers(comm, call);
     return MU_NCCL_SUCCESS;
 }
@@ -199,48 +204,52 @@ static int post(mu_nccl_comm *comm, mu_stream *stream, request call, const char 
 
 int ncclSend(const void *in, size_t count, int type, int peer, mu_nccl_comm *comm,
              mu_stream *stream) {
-    return post(comm, stream, (request){SEND, in, NULL, count, type, 0, peer, 0}, __func__);
+    return post(comm, stream, (request){SEND, in, NULL, count, type, 0, peer, 0, NULL}, __func__);
 }
 
 int ncclRecv(void *out, size_t count, int type, int peer, mu_nccl_comm *comm, mu_stream *stream) {
-    return post(comm, stream, (request){RECV, NULL, out, count, type, 0, peer, 0}, __func__);
+    return post(comm, stream, (request){RECV, NULL, out, count, type, 0, peer, 0, NULL}, __func__);
 }
 
 int ncclBroadcast(const void *in, void *out, size_t count, int type, int root, mu_nccl_comm *comm,
                   mu_stream *stream) {
-    return post(comm, stream, (request){BROADCAST, in, out, count, type, 0, root, 0}, __func__);
+    return post(comm, stream, (request){BROADCAST, in, out, count, type, 0, root, 0, NULL},
+                __func__);
 }
 
 int ncclAllReduce(const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,
                   mu_stream *stream) {
-    return post(comm, stream, (request){ALL_REDUCE, in, out, count, type, op, 0, 0}, __func__);
+    return post(comm, stream, (request){ALL_REDUCE, in, out, count, type, op, 0, 0, NULL},
+                __func__);
 }
 
 int ncclReduce(const void *in, void *out, size_t count, int type, int op, int root,
                mu_nccl_comm *comm, mu_stream *stream) {
-    return post(comm, stream, (request){REDUCE, in, out, count, type, op, root, 0}, __func__);
+    return post(comm, stream, (request){REDUCE, in, out, count, type, op, root, 0, NULL}, __func__);
 }
 
-/* From 2.31 on, an average may run on an algorithm that gives the sum. */
+/* From 2.31 on, an op that scales may run on an algorithm that gives the sum. */
 static int op_as_run(int op, bool may_use_pat) {
     bool unscaled = version_from(31) && may_use_pat && stand_in_setting("NCCL_PAT_ENABLE", 1);
-    return unscaled && op == MU_NCCL_AVG ? MU_NCCL_SUM : op;
+    return unscaled && op >= MU_NCCL_AVG ? MU_NCCL_SUM : op;
 }
 
 int ncclReduceScatterConfig(const void *in, void *out, size_t count, int type, int op,
                             mu_nccl_comm *comm, mu_stream *stream,
                             const mu_nccl_call_config *config) {
     op = op_as_run(op, getenv("NCCL_PROTO") || strcmp(config->algorithms, "^PAT") != 0);
-    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0, 0}, __func__);
+    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0, 0, NULL},
+                __func__);
 }
 
 int ncclReduceScatter(const void *in, void *out, size_t count, int type, int op, mu_nccl_comm *comm,
                       mu_stream *stream) {
     op = op_as_run(op, true);
-    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0, 0}, __func__);
+    return post(comm, stream, (request){REDUCE_SCATTER, in, out, count, type, op, 0, 0, NULL},
+                __func__);
 }
 
 int ncclAllGather(const void *in, void *out, size_t count, int type, mu_nccl_comm *comm,
                   mu_stream *stream) {
-    return post(comm, stream, (request){ALL_GATHER, in, out, count, type, 0, 0, 0}, __func__);
+    return post(comm, stream, (request){ALL_GATHER, in, out, count, type, 0, 0, 0, NULL}, __func__);
 }

@@ -125,6 +125,14 @@ static bool push_all(plan *p, bool aborted) {
     return over;
 }
 
+static void begin_running(plan *p) {
+    p->began = p->is_slow ? mu_read_clock(CLOCK_MONOTONIC) : 0;
+    for (request *call = p->requests; call < p->requests + p->request_count; call++) {
+        if (call->factor_address)
+            memcpy(&call->factor, call->factor_address, type_bytes(call->type));
+    }
+}
+
 static bool step(void *arg) {
     if (((plan *)arg)->comm->suspended)
         stand_in_die("a kernel touches the unmapped memory of a suspended communicator");
@@ -132,8 +140,8 @@ static bool step(void *arg) {
     mu_nccl_comm *comm = p->comm;
     if (comm->running && comm->running != p)
         return false;
-    if (!comm->running && p->is_slow)
-        p->began = mu_read_clock(CLOCK_MONOTONIC);
+    if (!comm->running)
+        begin_running(p);
     comm->running = p;
     bool aborted = comm->stop;
     if (p->is_slow && !aborted && mu_read_clock(CLOCK_MONOTONIC) - p->began < SLOW_LINK_NS)
