@@ -18,6 +18,13 @@ typedef struct mu_ipc_handle {
     char opaque[64];
 } mu_ipc_handle;
 
+/* CUmemAccessDesc. */
+typedef struct mu_cuda_access {
+    int location_type;
+    int location;
+    int rights;
+} mu_cuda_access;
+
 #define MU_STREAM_PER_THREAD ((mu_stream *)2)
 #define MU_UUID_SIZE 16
 
@@ -38,6 +45,11 @@ enum {
     MU_CUDA_POINTER_IS_IPC_CAPABLE = 10,
     MU_CUDA_POINTER_RANGE_START = 11,
     MU_CUDA_POINTER_RANGE_SIZE = 12,
+    MU_CUDA_POINTER_HANDLE_TYPES = 14,
+    MU_CUDA_POINTER_PHYSICAL_ID = 20,
+    MU_CUDA_HANDLE_IS_DESCRIPTOR = 1,
+    MU_CUDA_LOCATION_IS_DEVICE = 1,
+    MU_CUDA_MAY_READ = 1,
     MU_CUDA_IPC_LAZY_PEER_ACCESS = 1,
     MU_CUDA_WAIT_AT_LEAST = 0,
     MU_CUDA_LIMIT_STACK_SIZE = 0,
@@ -105,6 +117,18 @@ enum {
     X(cuIpcGetMemHandle, (mu_ipc_handle * handle, const void *base))                              \
     X(cuIpcOpenMemHandle_v2, (void **base, mu_ipc_handle handle, unsigned flags))                 \
     X(cuIpcCloseMemHandle, (void *base))                                                          \
+    X(cuPointerGetAttribute, (void *value, int attribute, const void *pointer))                   \
+    X(cuMemGetAddressRange_v2, (void **base, size_t *bytes, const void *pointer))                 \
+    X(cuMemRetainAllocationHandle, (uint64_t * handle, const void *pointer))                      \
+    X(cuMemExportToShareableHandle, (int *fd, uint64_t handle, int type, uint64_t flags))         \
+    X(cuMemImportFromShareableHandle, (uint64_t * handle, intptr_t fd, int type))                 \
+    X(cuMemRelease, (uint64_t handle))                                                            \
+    X(cuMemAddressReserve,                                                                        \
+      (void **base, size_t bytes, size_t alignment, void *hint, uint64_t flags))                  \
+    X(cuMemAddressFree, (void *base, size_t bytes))                                               \
+    X(cuMemMap, (void *base, size_t bytes, size_t offset, uint64_t handle, uint64_t flags))       \
+    X(cuMemUnmap, (void *base, size_t bytes))                                                     \
+    X(cuMemSetAccess, (void *base, size_t bytes, const mu_cuda_access *access, size_t count))     \
     X(cuModuleLoadData, (mu_module * *module, const void *image))                                 \
     X(cuModuleUnload, (mu_module * module))                                                       \
     X(cuModuleGetFunction, (mu_function * *function, mu_module * module, const char *name))       \

@@ -42,6 +42,16 @@ TEST(cudas_constants_agree) {
     CHECK_EQ(MU_CUDA_POINTER_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_SIZE);
 }
 
+TEST(cudas_declarations_for_virtual_memory_agree) {
+    CHECK_EQ(MU_CUDA_POINTER_HANDLE_TYPES, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES);
+    CHECK_EQ(MU_CUDA_POINTER_PHYSICAL_ID, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID);
+    CHECK_EQ(MU_CUDA_HANDLE_IS_DESCRIPTOR, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    CHECK_EQ(MU_CUDA_LOCATION_IS_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE);
+    CHECK_EQ(MU_CUDA_MAY_READ, CU_MEM_ACCESS_FLAGS_PROT_READ);
+    CHECK_EQ(sizeof(mu_cuda_access), sizeof(CUmemAccessDesc));
+    CHECK_EQ(offsetof(mu_cuda_access, rights), offsetof(CUmemAccessDesc, flags));
+}
+
 TEST(nccls_constants_agree) {
     const int pairs[][2] = {{MU_NCCL_CUDA_FAILED, ncclUnhandledCudaError},
                             {MU_NCCL_SYSTEM_ERROR, ncclSystemError},

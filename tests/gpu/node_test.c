@@ -20,12 +20,10 @@ enum { GPUS = 8 };
 static void run_on_node(int size, void (*body)(int rank)) {
     static int runs;
     char path[512];
-    if (gpu_is_real())
-        test_skip("it needs the stand-ins");
     snprintf(path, sizeof path, "%s/node-%d", test_folder(), runs++);
     setenv("STAND_IN_NODE", path, 1);
     setenv("STAND_IN_DEVICES", "8", 1);
-    gpu_run(size, body);
+    gpu_run_on_stand_ins(size, body);
 }
 
 /* ---- Raw NCCL ---- */

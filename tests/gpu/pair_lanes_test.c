@@ -5,15 +5,9 @@
 #include <string.h>
 
 /* Without STAND_IN_NODE, each process counts only what it takes itself. */
-#define COUNTED_TEST(name, size) GPU_TEST_WITH(run_counted, name, size)
+#define COUNTED_TEST(name, size) GPU_TEST_WITH(gpu_run_on_stand_ins, name, size)
 
 enum { MOST_RANKS = 8, SMS = 132, MIB_PER_CHANNEL = 10 + 2, MIB_PER_COMMUNICATOR = 14 };
-
-static void run_counted(int size, void (*body)(int rank)) {
-    if (gpu_is_real())
-        test_skip("it needs the stand-ins");
-    gpu_run(size, body);
-}
 
 typedef struct usage {
     int64_t mib;

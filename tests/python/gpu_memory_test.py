@@ -4,6 +4,7 @@ import contextlib
 import io
 import time
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 from torch_ranks import Case, blank, block, dist, torch  # isort: skip
@@ -47,6 +48,44 @@ class OverNccl(Case):
         with self.assertRaisesRegex(dist.DistBackendError, "rank 1 called resume"):
             muster.torch.resume() if self.rank == 1 else muster.torch.suspend()
         dist.destroy_process_group()
+
+
+class WithoutStaging(Case):
+    transport = "nccl"
+    shares_job = True
+
+    def start(self):
+        self.init()
+
+    def check_that_it_stages_nothing(self, call):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            call()
+        made = [e for e in profile.events() if e.name in ("aten::cat", "aten::mul", "aten::narrow")]
+        self.assertEqual(made, [])
+
+    def test_nccl_applies_a_premul_sums_factor(self):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            for factor in (2.0**-self.rank, blank(1, dtype=dtype) + 2.0**-self.rank):
+                op = dist._make_nccl_premul_sum(factor)
+                expected = block(0, 2, 6, dtype=dtype) + block(1, 2, 6, dtype=dtype) / 2
+                data, own = block(self.rank, 2, 6, dtype=dtype), blank(1, 6, dtype=dtype)
+                dist.reduce_scatter_tensor(own, data, op)
+                self.check_that_it_stages_nothing(partial(dist.all_reduce, data, op))
+                self.same([data, own[0]], [expected, expected[self.rank]])
+
+    def test_a_list_is_exchanged_where_it_lies(self):
+        inputs = [block(self.rank, self.rank + peer) for peer in range(self.size)]
+        outputs = [blank(self.rank + peer) for peer in range(self.size)]
+        self.check_that_it_stages_nothing(partial(dist.all_to_all, outputs, inputs))
+        self.same(outputs, [block(peer, self.rank + peer) for peer in range(self.size)])
+
+    def test_lists_that_overlap_are_still_exchanged(self):
+        both = [block(self.rank + 2 * peer, 3) for peer in range(self.size)]
+        dist.all_to_all(both, both)
+        self.same(both, [block(peer + 2 * self.rank, 3) for peer in range(self.size)])
+        same = blank(3)
+        dist.all_to_all([same, same], [block(7, 3), block(7, 3)])
+        self.same(same, block(7, 3))
 
 
 class OnSharedGpu(OverNccl):

@@ -40,9 +40,9 @@ static bool sweep(mu_ipc *ipc) {
     bool pushed = false;
     if (has_failed(ipc) || !enter(ipc, &pushed))
         return false;
-    bool has_exports = mu_buffers_withdraw_freed(ipc->buffers);
+    bool has_exports = mu_exports_withdraw_freed(ipc->exporter);
     mu_cuda_leave(ipc->cuda, pushed);
-    mu_mappings mappings = mu_buffers_check_mappings(ipc->buffers);
+    mu_mappings mappings = mu_imports_check(ipc->importer);
     if (mappings == MU_SOME_WITHDRAWN)
         (void)mu_job_schedule(&ipc->cleanup);
     return has_exports || mappings != MU_NO_MAPPINGS;
@@ -79,7 +79,7 @@ static void clean_up(void *arg) {
     mu_ipc *ipc = arg;
     bool pushed = false;
     if (!ipc->ending && !has_failed(ipc) && enter(ipc, &pushed)) {
-        mu_buffers_unmap_withdrawn(ipc->buffers);
+        mu_imports_unmap_withdrawn(ipc->importer);
         mu_team_notify(ipc->teams);
         mu_cuda_leave(ipc->cuda, pushed);
     }

@@ -31,6 +31,14 @@ static mu_members members_with_bytes(const mu_team *team, const mu_span *spans) 
     return members;
 }
 
+/* A bit for each of the members' ranks in the group. */
+static uint32_t ranks_of(const mu_team *team, mu_members members) {
+    uint32_t ranks = 0;
+    MU_EACH_MEMBER(member, members)
+        ranks |= 1U << team->ranks[member];
+    return ranks;
+}
+
 static size_t staging_parts(const exchange *x) {
     return x->plan->block_for_each ? x->team->count : 1;
 }
@@ -45,9 +53,8 @@ static muster_status offer_staging(exchange *x, mu_offer *offer) {
     size_t part = MU_MIN(mu_round_up(offer->longest, MU_IPC_ALIGNMENT), staged_piece(x));
     bool large = 2 * part * staging_parts(x) > SMALL_STAGING_BYTES;
     mu_staging *staging = &x->team->staging[(x->captured ? MU_FOR_GRAPHS : MU_FOR_CALLS) + large];
-    MU_TRY(mu_buffers_export_staging(x->team->ipc->buffers, staging,
-                                     large ? mu_ipc_staging_bytes : SMALL_STAGING_BYTES,
-                                     &offer->place));
+    MU_TRY(mu_export_staging(x->team->ipc->exporter, staging,
+                             large ? mu_ipc_staging_bytes : SMALL_STAGING_BYTES, &offer->place));
     x->staging = staging->data;
     offer->staged = true;
     offer->half_bytes = staging->bytes / 2;
@@ -68,7 +75,8 @@ static muster_status make_offer(exchange *x) {
     if (!x->readers || plan->meets)
         return MUSTER_OK;
     bool direct = !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
-                  mu_buffers_export(x->team->ipc->buffers, plan->in, plan->in_bytes, &offer->place);
+                  mu_export(x->team->ipc->exporter, plan->in, plan->in_bytes,
+                            ranks_of(x->team, x->readers), &offer->place);
     return direct ? MUSTER_OK : offer_staging(x, offer);
 }
 
@@ -103,8 +111,8 @@ static muster_status read_offers(exchange *x) {
     }
     x->piece = any_staged ? staged_piece(x) : x->longest;
     MU_EACH_MEMBER(member, x->plan->meets ? 0 : x->sources)
-        MU_TRY(mu_buffers_import(team->ipc->buffers, team->ranks[member],
-                                 &offer_of(x, member)->place, &x->offered[member]));
+        MU_TRY(mu_import(team->ipc->importer, team->ranks[member], &offer_of(x, member)->place,
+                         &x->offered[member]));
     return MUSTER_OK;
 }
 

@@ -63,7 +63,7 @@ muster_status mu_ipc_reclaim(mu_gpu *gpu, int64_t deadline) {
     bool pushed = false;
     MU_TRY(mu_cuda_enter(&gpu->cuda, &pushed));
     int mode = mu_cuda_relax(&gpu->cuda);
-    mu_buffers_withdraw_freed(gpu->ipc->buffers);
+    mu_exports_withdraw_freed(gpu->ipc->exporter);
     mu_cuda_restore_mode(&gpu->cuda, mode);
     mu_cuda_leave(&gpu->cuda, pushed);
     return await_unmapping(gpu->ipc, deadline);
@@ -81,7 +81,7 @@ static void each_staging(mu_ipc *ipc, bool of_graphs, void (*act)(mu_ipc *, mu_s
 }
 
 static void withdraw_staging(mu_ipc *ipc, mu_staging *staging) {
-    mu_buffers_withdraw(ipc->buffers, staging->data);
+    mu_exports_withdraw(ipc->exporter, staging->data);
 }
 
 static void free_staging(mu_ipc *ipc, mu_staging *staging) {
@@ -107,7 +107,7 @@ muster_status mu_ipc_suspend(mu_lane *lane) {
     if (keeps_graphs)
         each_staging(ipc, false, withdraw_staging);
     else
-        mu_buffers_withdraw(ipc->buffers, NULL);
+        mu_exports_withdraw(ipc->exporter, NULL);
     MU_TRY(await_unmapping(ipc, MU_NEVER));
     if (keeps_graphs)
         each_staging(ipc, false, free_staging);

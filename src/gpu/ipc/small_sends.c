@@ -39,8 +39,8 @@ muster_status mu_ipc_buffer_send(mu_task *task, mu_stream *stream) {
     mu_staging *ring = &team->staging[MU_FOR_SMALL_SENDS];
     const mu_op *send = task->op;
     if (!ring->data)
-        MU_TRY(mu_buffers_export_staging(team->ipc->buffers, ring, MU_IPC_SLOTS * SLOT_BYTES,
-                                         &area->ring));
+        MU_TRY(
+            mu_export_staging(team->ipc->exporter, ring, MU_IPC_SLOTS * SLOT_BYTES, &area->ring));
     uint64_t number = ++team->buffered;
     int slot = slot_of(number);
     MU_TRY(mu_signal_await(team, stream, mu_team_others(team), MU_SLOT_COUNTER(slot),
@@ -91,8 +91,8 @@ muster_status mu_ipc_take_buffered(const mu_task *task, uint64_t number, mu_stre
     const char *ring = NULL;
     if (task->use.graph)
         return mu_team_refuse_capture(team, MU_RECEIVER, MU_SENDER);
-    MU_TRY(mu_buffers_import(team->ipc->buffers, team->ranks[MU_SENDER],
-                             &mu_team_area(team, MU_SENDER)->ring, &ring));
+    MU_TRY(mu_import(team->ipc->importer, team->ranks[MU_SENDER],
+                     &mu_team_area(team, MU_SENDER)->ring, &ring));
     MU_TRY(mu_signal_await(team, stream, mu_team_others(team), MU_SLOT_COUNTER(slot), number));
     MU_TRY(mu_team_await_health(team));
     MU_TRY(mu_cuda_copy(team->ipc->cuda, task->op->out, ring + slot * SLOT_BYTES,

@@ -9,9 +9,10 @@
 
 #include "gpu/ipc/ipc.h"
 #include "gpu/ipc/kernel/arguments.h"
+#include "host/shm/handout.h"
 #include "host/shm/segment.h"
 
-enum { MU_IPC_MOST_RANKS = MU_KERNEL_MOST_SOURCES, MU_IPC_MOST_EXPORTS = 1024 };
+enum { MU_IPC_MOST_RANKS = MU_KERNEL_MOST_SOURCES, MU_IPC_MOST_EXPORTS = 8192 };
 /* Of a ring for small sends. They may fill only a part of the room that a lane has for tasks. */
 enum { MU_IPC_SLOTS = 64 };
 /* Pieces start on multiples of this, which suits any element and the kernel's wide loads. */
@@ -47,11 +48,11 @@ typedef struct mu_words {
     _Atomic uint32_t flags[MU_MILESTONES][MU_IPC_MOST_RANKS];
 } mu_words;
 
-/* An address in an exported allocation. */
+/* An address in an export: an allocation, or a chunk of virtual memory (see chunks.c). */
 typedef struct mu_ipc_place {
     const char *address; /* in its owner's process */
-    size_t offset;
-    uint32_t slot; /* in its owner's exports */
+    size_t offset;       /* from the export's start */
+    uint32_t slot;       /* in its owner's exports */
     uint64_t id;
     mu_ipc_handle handle;
 } mu_ipc_place;
@@ -74,11 +75,14 @@ typedef struct mu_member_area {
     int32_t tags[MU_IPC_SLOTS];
 } mu_member_area;
 
-/* The driver's ids of the allocations that a rank has exported and not yet freed; 0: none. */
+/* What a rank has exported and not yet freed. */
 typedef struct mu_exports {
-    _Atomic uint64_t ids[MU_IPC_MOST_EXPORTS];
+    _Atomic uint64_t ids[MU_IPC_MOST_EXPORTS];  /* never used twice; 0: none */
     _Atomic uint64_t withdrawals;               /* rises after an id is cleared */
     _Atomic uint64_t heeded[MU_IPC_MOST_RANKS]; /* how many of those each peer has acted on */
+    _Atomic uint64_t mapped[MU_IPC_MOST_RANKS][MU_IPC_MOST_EXPORTS]; /* chunks' ids, by each peer */
+    mu_invitation inbox;                                             /* for the peers' chunks */
+    _Atomic uint64_t parcels; /* how many have been left there */
 } mu_exports;
 
 /* ---- In this process ---- */
@@ -113,7 +117,8 @@ typedef struct mu_team {
     _Atomic uint64_t matches; /* of transfers; any thread with the lock adds to it */
 } mu_team;
 
-typedef struct mu_buffers mu_buffers;
+typedef struct mu_exporter mu_exporter;
+typedef struct mu_importer mu_importer;
 
 struct mu_ipc {
     mu_gpu *gpu;
@@ -132,8 +137,10 @@ struct mu_ipc {
     _Atomic int marked_tasks;
     _Atomic int mark_users; /* each counts itself in before it looks at `stopping` */
 
-    mu_buffers *buffers;
-    mu_module *module; /* these two belong to whoever is inside the collective lane */
+    mu_exporter *exporter;
+    mu_importer *importer;
+    void (*on_shared)(void); /* called after each new export or mapping */
+    mu_module *module;       /* these two belong to whoever is inside the collective lane */
     mu_function *kernel;
 
     mu_job cleanup; /* these three belong to cleanup.c */
@@ -233,28 +240,61 @@ muster_status mu_flags_await(mu_team *team, mu_stream *stream, mu_members member
  * on undo that, so it is to be repeated. Returns whether anything had been undone. */
 bool mu_signals_force(mu_ipc *ipc);
 
-/* ---- buffers.c: from any thread, in the context ---- */
+/* ---- chunks.c: in the context ---- */
 
-/* `on_shared` is called after each new export or mapping. */
-mu_buffers *mu_buffers_create(mu_ipc *ipc, void (*on_shared)(void));
-/* False if the memory cannot be shared as it is. */
-bool mu_buffers_export(mu_buffers *buffers, const void *data, size_t bytes, mu_ipc_place *place);
+/* One physical allocation, mapped into a reserved range of addresses. */
+typedef struct mu_chunk {
+    const char *reservation; /* in its owner's process */
+    size_t reserved_bytes;
+    size_t offset;
+    size_t bytes;
+    uint64_t id; /* these two are its export's */
+    uint64_t slot;
+} mu_chunk;
+
+/* A range in this process that stands for a peer's reservation. */
+typedef struct mu_mirror mu_mirror;
+
+/* Leaves the chunks in the rank's inbox, and returns how many went. */
+size_t mu_chunks_send(const mu_ipc *ipc, int rank, const mu_chunk *chunks, size_t count);
+/* Calls `take` with each chunk in this rank's inbox, and a descriptor that it closes afterwards. */
+void mu_chunks_receive(const mu_ipc *ipc, int inbox,
+                       void (*take)(void *arg, int owner, const mu_chunk *chunk, int fd),
+                       void *arg);
+/* Maps it for reading, into one of its owner's mirrors or a new one. */
+muster_status mu_chunk_map(const mu_cuda *cuda, mu_list *mirrors, const mu_chunk *chunk, int fd,
+                           mu_mirror **mirror, void **base);
+void mu_chunk_unmap(const mu_cuda *cuda, mu_mirror *mirror, void *base, size_t bytes);
+
+/* ---- exports.c: from any thread, in the context ---- */
+
+/* Freed with free(). */
+mu_exporter *mu_exporter_create(mu_ipc *ipc);
+/* False if those ranks, a bit for each, cannot read the memory as it is, or not yet. */
+bool mu_export(mu_exporter *exporter, const void *data, size_t bytes, uint32_t readers,
+               mu_ipc_place *place);
 /* Allocates it first if need be. It may use slots that are kept from the caller's buffers. */
-muster_status mu_buffers_export_staging(mu_buffers *buffers, mu_staging *staging, size_t bytes,
-                                        mu_ipc_place *place);
-muster_status mu_buffers_import(mu_buffers *buffers, int rank, const mu_ipc_place *place,
-                                const char **address);
+muster_status mu_export_staging(mu_exporter *exporter, mu_staging *staging, size_t bytes,
+                                mu_ipc_place *place);
 /* Returns whether any export is left. */
-bool mu_buffers_withdraw_freed(mu_buffers *buffers);
+bool mu_exports_withdraw_freed(mu_exporter *exporter);
 /* Withdraws the allocation at `base`, or with NULL all. It can be exported again. */
-void mu_buffers_withdraw(mu_buffers *buffers, const void *base);
+void mu_exports_withdraw(mu_exporter *exporter, const void *base);
+
+/* ---- imports.c: likewise ---- */
+
+/* Before any peer may send chunks. */
+muster_status mu_importer_create(mu_ipc *ipc, mu_importer **made);
+void mu_importer_destroy(mu_importer *importer);
+muster_status mu_import(mu_importer *importer, int rank, const mu_ipc_place *place,
+                        const char **address);
 typedef enum mu_mappings { MU_NO_MAPPINGS, MU_SOME_MAPPINGS, MU_SOME_WITHDRAWN } mu_mappings;
 /* Does not wait, and needs no context. */
-mu_mappings mu_buffers_check_mappings(mu_buffers *buffers);
-/* Waits for the GPU's queued work if there is anything to unmap. Then sets `heeded`. */
-void mu_buffers_unmap_withdrawn(mu_buffers *buffers);
-/* Withdraws and unmaps all. */
-void mu_buffers_clear(mu_buffers *buffers);
+mu_mappings mu_imports_check(mu_importer *importer);
+/* May wait for the GPU's queued work if there is anything to unmap. Then sets `heeded`. */
+void mu_imports_unmap_withdrawn(mu_importer *importer);
+/* Once nothing on the GPU reads them: unmaps all, and takes no more. */
+void mu_imports_clear(mu_importer *importer);
 
 /* ---- cleanup.c ---- */
 

@@ -100,9 +100,11 @@ static muster_status set_up(mu_ipc *ipc, const candidate *all) {
     make_teams(ipc, ledger->rank, ledger->size);
     MU_TRY(share_memory(ipc));
     MU_TRY(mu_marks_allocate(ipc));
-    ipc->buffers = mu_buffers_create(ipc, mu_sweeper_wake);
-    if (!ipc->buffers)
+    ipc->on_shared = mu_sweeper_wake;
+    ipc->exporter = mu_exporter_create(ipc);
+    if (!ipc->exporter)
         return mu_out_of_memory();
+    MU_TRY(mu_importer_create(ipc, &ipc->importer));
     mu_log(MUSTER_LOG_INFO, "rank %d of group %s uses CUDA IPC, as all its ranks share cuda:%d",
            mu_ledger_own_job_rank(ledger), ledger->label, ipc->cuda->ordinal);
     /* Its teardown is what undoes all this. */
@@ -187,7 +189,8 @@ static void free_lane(mu_lane *lane) {
     if (lane->kind == MU_LANE_COLLECTIVE) {
         await_other_lanes(lane);
         mu_cleanup_stop(ipc);
-        mu_buffers_clear(ipc->buffers);
+        mu_exports_withdraw(ipc->exporter, NULL);
+        mu_imports_clear(ipc->importer);
         for (int index = 0; index < ipc->team_count; index++)
             destroy_events(&ipc->teams[index]);
         mu_ipc_free_memory(ipc);
@@ -201,7 +204,8 @@ void mu_ipc_destroy(mu_ipc *ipc) {
         return;
     if (ipc->shared)
         munmap(ipc->shared, ipc->shared_bytes);
-    free(ipc->buffers);
+    free(ipc->exporter);
+    mu_importer_destroy(ipc->importer);
     free(ipc);
 }
 

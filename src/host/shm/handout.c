@@ -59,9 +59,13 @@ muster_status mu_handout_serve(int listener, int memory, const mu_invitation *in
     return MUSTER_OK;
 }
 
+int mu_handout_connect(const mu_invitation *invitation) {
+    return mu_unix_connect(name_of(invitation).text);
+}
+
 int mu_handout_ask(const mu_invitation *invitation, int64_t deadline, int cancel_fd) {
     int memory = -1;
-    int fd = mu_unix_connect(name_of(invitation).text);
+    int fd = mu_handout_connect(invitation);
     if (fd >= 0 && mu_socket_send(fd, invitation->secret, MU_SECRET_SIZE, deadline, cancel_fd) &&
         mu_socket_wait(fd, POLLIN, deadline, cancel_fd))
         memory = mu_unix_receive_fd(fd);

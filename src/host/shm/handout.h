@@ -18,6 +18,8 @@ muster_status mu_handout_listen(mu_invitation *invitation, int *listener);
 /* Blocks until so many guests have the memory, or `cancel_fd` is readable. */
 muster_status mu_handout_serve(int listener, int memory, const mu_invitation *invitation,
                                int guests, int cancel_fd);
+/* Returns a connection to the invitation's socket, or -1 with errno set. */
+int mu_handout_connect(const mu_invitation *invitation);
 /* Returns the memory, or -1 with errno set. */
 int mu_handout_ask(const mu_invitation *invitation, int64_t deadline, int cancel_fd);
 

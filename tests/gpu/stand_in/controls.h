@@ -64,12 +64,25 @@ typedef struct stand_in_controls {
 
 typedef struct mu_cuda_exec mu_cuda_exec;
 
+/* CUmemAllocationProp. */
+typedef struct chunk_properties {
+    int type;
+    int handle_types;
+    int location_type;
+    int location;
+    uint64_t rest[2];
+} chunk_properties;
+
+enum { CHUNK_IS_PINNED = 1, MAY_READ_AND_WRITE = 3 };
+
 /* What tests, benchmarks and examples call besides MU_CUDA_CALLS and MU_NCCL_CALLS. */
 #define MORE_CUDA_CALLS(X)                                                                        \
     X(cuGetErrorString, (int result, const char **text))                                          \
     X(cuCtxSetCurrent, (mu_context * context))                                                    \
     X(cuCtxSynchronize, (void))                                                                   \
     X(cuMemGetInfo_v2, (size_t * available, size_t * total))                                      \
+    X(cuMemCreate,                                                                                \
+      (uint64_t * handle, size_t bytes, const chunk_properties *properties, uint64_t flags))      \
     X(cuMemcpyHtoD_v2, (void *to, const void *from, size_t bytes))                                \
     X(cuMemcpyDtoH_v2, (void *to, const void *from, size_t bytes))                                \
     X(cuStreamCreate, (mu_stream * *stream, unsigned flags))                                      \

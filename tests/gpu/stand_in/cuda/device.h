@@ -106,7 +106,7 @@ void graph_own(mu_cuda_graph *graph, void (*release)(void *), void *arg);
 /* Memory that the driver knows. */
 typedef struct allocation {
     mu_list link;
-    enum { ON_DEVICE, POOLED, PINNED, REGISTERED, IMPORTED } kind;
+    enum { ON_DEVICE, POOLED, PINNED, REGISTERED, IMPORTED, CHUNK } kind;
     char *data;
     size_t bytes;
     uint64_t id;
@@ -115,13 +115,21 @@ typedef struct allocation {
     char *host_data; /* registered memory has another address on the host */
     int opens;       /* these two are an import's */
     mu_ipc_handle handle;
+    const struct reservation *reservation; /* these two are a chunk's */
+    bool is_foreign;
 } allocation;
+
+typedef struct reservation {
+    mu_list link;
+    char *data;
+    size_t bytes;
+} reservation;
 
 extern mu_list allocations;
 
 allocation *memory_add(int kind, char *data, size_t bytes);
 void memory_forget(allocation *block);
-/* NULL unless one allocation holds the whole range. */
+/* NULL unless one allocation holds the whole range, or chunks of one reservation do. */
 allocation *memory_find(const void *data, size_t bytes);
 void memory_free(void *data);
 

@@ -11,14 +11,25 @@ enum { JUNK = 0xd7, HOST_MEMORY = 1, DEVICE_MEMORY = 2 };
 
 mu_list allocations = {&allocations, &allocations};
 
-allocation *memory_find(const void *data, size_t bytes) {
+static allocation *find_byte(const void *data) {
     MU_LIST_EACH(node, &allocations) {
         allocation *block = MU_CONTAINER(node, allocation, link);
         size_t offset = (uintptr_t)data - (uintptr_t)block->data;
         if (offset < block->bytes)
-            return bytes <= block->bytes - offset ? block : NULL;
+            return block;
     }
     return NULL;
+}
+
+allocation *memory_find(const void *data, size_t bytes) {
+    allocation *first = find_byte(data);
+    for (const allocation *block = first;
+         block && block->data + block->bytes < (const char *)data + bytes;) {
+        block = find_byte(block->data + block->bytes);
+        if (!block || !first->reservation || block->reservation != first->reservation)
+            return NULL;
+    }
+    return first;
 }
 
 allocation *memory_add(int kind, char *data, size_t bytes) {
@@ -61,7 +72,7 @@ static int allocate(void **data, size_t bytes, int kind) {
 
 void memory_free(void *data) {
     allocation *block = memory_find(data, 0);
-    if (!block || block->data != data || block->kind == REGISTERED || block->kind == IMPORTED)
+    if (!block || block->data != data || block->kind >= REGISTERED)
         stand_in_die("memory was freed that was not allocated");
     if (block->fd < 0) {
         free(data);
@@ -116,7 +127,8 @@ int cuMemFreeAsync(void *data, mu_stream *stream) {
 }
 
 static bool is_device_memory(const allocation *block) {
-    return block->kind == ON_DEVICE || block->kind == POOLED;
+    return block->kind == ON_DEVICE || block->kind == POOLED ||
+           (block->kind == CHUNK && !block->is_foreign);
 }
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
@@ -155,11 +167,16 @@ static void write_attribute(void *value, int attribute, const allocation *block)
     else if (attribute == MU_CUDA_POINTER_IS_MANAGED)
         *(bool *)value = false;
     else if (attribute == MU_CUDA_POINTER_BUFFER_ID)
+        *(uint64_t *)value = block->reservation ? 1 : block->id; /* promised only of allocations */
+    else if (attribute == MU_CUDA_POINTER_PHYSICAL_ID)
         *(uint64_t *)value = block->id;
     else if (attribute == MU_CUDA_POINTER_RANGE_START)
-        *(char **)value = block->data;
+        *(char **)value = block->reservation ? block->reservation->data : block->data;
     else if (attribute == MU_CUDA_POINTER_RANGE_SIZE)
-        *(size_t *)value = block->bytes;
+        *(size_t *)value = block->reservation ? block->reservation->bytes : block->bytes;
+    else if (attribute == MU_CUDA_POINTER_HANDLE_TYPES)
+        *(uint64_t *)value =
+            block->reservation && block->fd >= 0 ? MU_CUDA_HANDLE_IS_DESCRIPTOR : 0;
     else if (attribute == MU_CUDA_POINTER_DEVICE_ORDINAL)
         *(int *)value = block->device;
     else if (attribute == MU_CUDA_POINTER_IS_IPC_CAPABLE)
@@ -174,6 +191,24 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **values, const
     const allocation *block = memory_find(pointer, 0);
     for (unsigned i = 0; i < count; i++)
         write_attribute(values[i], attributes[i], block ? block : &none);
+    return device_unlock(MU_CUDA_SUCCESS);
+}
+
+int cuPointerGetAttribute(void *value, int attribute, const void *pointer) {
+    BEGIN_CALL();
+    const allocation *block = memory_find(pointer, 0);
+    if (block)
+        write_attribute(value, attribute, block);
+    return device_unlock(block ? MU_CUDA_SUCCESS : MU_CUDA_INVALID_VALUE);
+}
+
+int cuMemGetAddressRange_v2(void **base, size_t *bytes, const void *pointer) {
+    BEGIN_CALL();
+    const allocation *block = memory_find(pointer, 0);
+    if (!block)
+        return device_unlock(NOT_FOUND);
+    *base = block->data;
+    *bytes = block->bytes;
     return device_unlock(MU_CUDA_SUCCESS);
 }
 
