@@ -3,24 +3,30 @@
 It is loaded as for Gloo, so that it admits the very tests that it admits for Gloo. Whatever passes
 there must pass on muster, under its own name and in Gloo's place, unless it is listed below.
 
-With TEST_REAL_GPU=1 it runs on NCCL and on muster in NCCL's place. That takes three GPUs.
+With TEST_REAL_GPU=1 two ranks share one GPU. It then runs on NCCL, and on muster in NCCL's place
+with each transport.
 """
 
 import argparse
 import importlib.util
 import itertools
+import multiprocessing
 import os
 import sys
 import tempfile
+import traceback
 import types
 import unittest
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
+import one_gpu
 import ranks
 
 STOCK = "nccl" if ranks.ON_GPU else "gloo"
-os.environ.update(BACKEND=STOCK, WORLD_SIZE="3")
+SIZE = 2 if ranks.ON_GPU else 3
+OURS = ["replaced", "replaced, over IPC"] if ranks.ON_GPU else ["muster", "replaced"]
+os.environ.update(BACKEND=STOCK, WORLD_SIZE=str(SIZE))
 if not ranks.ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not importlib.util.find_spec("expecttest"):  # which the suite imports, and does not use
@@ -29,7 +35,11 @@ if not importlib.util.find_spec("expecttest"):  # which the suite imports, and d
 
 import torch_ranks  # noqa: E402, F401, I001
 import torch._dynamo  # noqa: E402, F401  # once, and not in every rank
-from torch.testing._internal.common_distributed import DistTestCases  # noqa: E402
+
+if ranks.ON_GPU:
+    one_gpu.load_suite(SIZE)
+
+from torch.testing._internal.common_distributed import TEST_SKIPS, DistTestCases  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 _WORDS = dict.fromkeys(
@@ -43,7 +53,9 @@ _WORDS = dict.fromkeys(
 )
 _LOGGING = {"test_ddp_logging_data_cpu": 'DDP logs every backend from outside PyTorch as "custom"'}
 # By the backend, the tests that cannot pass on it.
-TIED_TO_GLOO = {"muster": _WORDS | _LOGGING, "replaced": _WORDS}
+TIED_TO_STOCK = {"muster": _WORDS | _LOGGING, "replaced": _WORDS}
+if ranks.ON_GPU:
+    TIED_TO_STOCK = dict.fromkeys(OURS, {})
 SAMPLE_STRIDE = 3
 
 
@@ -51,7 +63,7 @@ class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
         # Without this every test passes, unrun.
-        self._spawn_processes() if ranks.ON_GPU else self._start_processes(ranks.FORK.Process)
+        self._start_processes(ranks.FORK.Process)
 
     @classmethod
     def _run(cls, *arguments, **keywords):
@@ -62,6 +74,99 @@ class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     def run_test(self, name, pipe):
         assert torch_ranks.dist.get_backend() == os.environ["BACKEND"]
         super().run_test(name, pipe)
+
+
+class SuiteOnGpu(Suite):
+    """Starting CUDA takes longer than most tests, so a crew of processes runs one after another."""
+
+    crew = None
+
+    def _start_processes(self, kind):
+        """The crew has its own."""
+
+    def _join_processes(self, test):
+        verdicts = self.crew.run(self._testMethodName, self.file_name)
+        if "FAILED" in verdicts and test not in self.skip_return_code_checks:
+            self.fail("see the ranks' output")
+        if "skipped" in verdicts:
+            self.skipTest("a rank skipped it")
+
+    def run_test(self, name, pipe):
+        assert torch_ranks.dist.get_backend() == STOCK
+        getattr(self, name)()
+
+
+def _run_as_rank(rank, name, file_name):
+    suite.Barrier.barrier_id = 0
+    try:
+        SuiteOnGpu._run(rank, name, file_name, None)
+    except SystemExit as end:
+        skips = [skip.exit_code for skip in TEST_SKIPS.values()]
+        return "passed" if not end.code else "skipped" if end.code in skips else "FAILED"
+    except unittest.SkipTest:
+        return "skipped"
+    except Exception:
+        traceback.print_exc()
+    return "FAILED"
+
+
+def _serve(rank, pipe):
+    while True:
+        name, file_name, environment, output = pipe.recv()
+        os.environ.clear()
+        os.environ.update(environment, NCCL_HOSTID=f"rank-{rank}")
+        with open(output, "a") as file:
+            redirect_to(file)
+        verdict = _run_as_rank(rank, name, file_name)
+        if verdict == "skipped" and torch_ranks.dist.is_initialized():
+            torch_ranks.dist.destroy_process_group()
+        pipe.send(verdict)
+
+
+class Crew:
+    def __init__(self, backend):
+        self.backend, self.members, self.output = backend, [], None
+
+    def _start(self):
+        spawning = multiprocessing.get_context("spawn")
+        for rank in range(SIZE):
+            ours, theirs = spawning.Pipe()
+            process = spawning.Process(target=_serve, args=(rank, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.members.append((process, ours))
+
+    def run(self, name, file_name):
+        if not self.members:
+            self._start()
+        pipes, verdicts = [pipe for _, pipe in self.members], []
+        for pipe in pipes:
+            pipe.send((name, file_name, dict(os.environ), self.output))
+        while pipes and "FAILED" not in verdicts:
+            ready = multiprocessing.connection.wait(pipes, ranks.SECONDS)
+            try:
+                verdicts.append(pipes.pop(pipes.index(ready[0])).recv() if ready else "FAILED")
+            except (EOFError, ConnectionError):
+                verdicts.append("FAILED")
+        if "FAILED" in verdicts:
+            self.end()
+        return verdicts
+
+    def end(self):
+        for process, _ in self.members:
+            process.kill()
+            process.join()
+        self.members = []
+
+
+def on_crew(name, backend, output):
+    if SuiteOnGpu.crew and SuiteOnGpu.crew.backend != backend:
+        SuiteOnGpu.crew.end()
+        SuiteOnGpu.crew = None
+    SuiteOnGpu.crew = SuiteOnGpu.crew or Crew(backend)
+    SuiteOnGpu.crew.output = output
+    os.environ["MUSTER_GPU_TRANSPORT"] = "auto" if "IPC" in backend else "nccl"
+    return SuiteOnGpu(name)
 
 
 class LikeGloo(str):
@@ -83,17 +188,23 @@ def admit_muster():
     suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.append("muster")
 
 
+def redirect_to(file):
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(file.fileno(), stream.fileno())
+
+
 def run(name, backend):
     """The verdict, and what the test printed."""
-    named = STOCK if backend == "replaced" else backend
+    is_replaced = backend.startswith("replaced")
+    named = STOCK if is_replaced else backend
     suite.BACKEND = LikeGloo(named) if named == "muster" else named
     os.environ["BACKEND"] = named
-    os.environ["MUSTER_TORCH_REPLACE"] = "nccl,gloo" if backend == "replaced" else ""
+    os.environ["MUSTER_TORCH_REPLACE"] = "nccl,gloo" if is_replaced else ""
     result = unittest.TestResult()
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
-        unittest.TestSuite([Suite(name)]).run(result)
+    with tempfile.NamedTemporaryFile("a+", errors="replace") as output:
+        redirect_to(output)
+        test = on_crew(name, backend, output.name) if ranks.ON_GPU else Suite(name)
+        unittest.TestSuite([test]).run(result)
         output.seek(0)
         text = output.read() + "".join(trace for _, trace in result.errors + result.failures)
     return "skipped" if result.skipped else "passed" if result.wasSuccessful() else "FAILED", text
@@ -101,8 +212,8 @@ def run(name, backend):
 
 def judge(name, backend, verdicts):
     """What is wrong with a test's verdict on one of muster's backends, if anything is."""
-    if name in TIED_TO_GLOO[backend]:
-        return "it passes, so it is not tied to Gloo" if verdicts[backend] == "passed" else None
+    if name in TIED_TO_STOCK[backend]:
+        return f"it passes, so it is not tied to {STOCK}" if verdicts[backend] == "passed" else None
     if verdicts[backend] == "FAILED" and verdicts.get(STOCK) != "FAILED":
         return "it fails"
     if verdicts.get(STOCK) == "passed" and verdicts[backend] != "passed":
@@ -114,8 +225,8 @@ def review(name, futures, tally):
     """Returns the number of problems."""
     verdicts, problems = {backend: future.result()[0] for backend, future in futures.items()}, 0
     for backend, verdict in verdicts.items():
-        tie = TIED_TO_GLOO.get(backend, {}).get(name)
-        tally[backend]["tied to Gloo" if tie else verdict] += 1
+        tie = TIED_TO_STOCK.get(backend, {}).get(name)
+        tally[backend][f"tied to {STOCK}" if tie else verdict] += 1
         if backend != STOCK and (problem := judge(name, backend, verdicts)):
             problems += 1
             print(f"{name}, {backend}: {problem}\n{futures[backend].result()[1][-3000:]}")
@@ -128,11 +239,10 @@ def review(name, futures, tally):
 def plan(arguments):
     """For each test, the backends to run it on."""
     names = arguments.names or unittest.defaultTestLoader.getTestCaseNames(Suite)
-    ours = ["replaced"] if ranks.ON_GPU else ["muster", "replaced"]
     if not arguments.sample:
-        return {name: [STOCK, *ours] for name in names}
-    names = [name for name in names if name not in TIED_TO_GLOO["muster"]][::SAMPLE_STRIDE]
-    return {name: [backend] for name, backend in zip(names, itertools.cycle(ours))}
+        return {name: [STOCK, *OURS] for name in names}
+    names = [name for name in names if name not in TIED_TO_STOCK[OURS[0]]][::SAMPLE_STRIDE]
+    return {name: [backend] for name, backend in zip(names, itertools.cycle(OURS))}
 
 
 def main():
@@ -144,12 +254,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     admit_muster()
-    tally = defaultdict(Counter)
+    planned, tally = plan(arguments), defaultdict(Counter)
     with ProcessPoolExecutor(arguments.jobs, ranks.FORK) as pool:
-        runs = {
-            name: {backend: pool.submit(run, name, backend) for backend in backends}
-            for name, backends in plan(arguments).items()
-        }
+        runs = {name: {} for name in planned}
+        for backend in (STOCK, *OURS):  # in turn, so that a crew lasts
+            for name in (name for name in planned if backend in planned[name]):
+                runs[name][backend] = pool.submit(run, name, backend)
         problems = sum(review(name, futures, tally) for name, futures in runs.items())
     for backend, counts in tally.items():
         print(f"{backend}:", ", ".join(f"{n} {verdict}" for verdict, n in sorted(counts.items())))
