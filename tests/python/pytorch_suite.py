@@ -10,11 +10,9 @@ with each transport.
 import argparse
 import importlib.util
 import itertools
-import multiprocessing
 import os
 import sys
 import tempfile
-import traceback
 import types
 import unittest
 from collections import Counter, defaultdict
@@ -22,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import one_gpu
 import ranks
+from lasting_ranks import LastingRanks, redirect_to
 
 STOCK = "nccl" if ranks.ON_GPU else "gloo"
 SIZE = 2 if ranks.ON_GPU else 3
@@ -40,6 +39,7 @@ if ranks.ON_GPU:
     one_gpu.load_suite(SIZE)
 
 from torch.testing._internal.common_distributed import TEST_SKIPS, DistTestCases  # noqa: E402
+from torch.testing._internal.common_utils import set_rng_seed  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 _WORDS = dict.fromkeys(
@@ -77,96 +77,45 @@ class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
 
 
 class SuiteOnGpu(Suite):
-    """Starting CUDA takes longer than most tests, so a crew of processes runs one after another."""
+    job, backend, output = LastingRanks(SIZE), None, None
 
-    crew = None
+    @classmethod
+    def make(cls, name, backend, output):
+        if backend != cls.backend:
+            cls.job.end()
+        cls.backend, cls.output = backend, output
+        os.environ["MUSTER_GPU_TRANSPORT"] = "auto" if "IPC" in backend else "nccl"
+        return cls(name)
 
     def _start_processes(self, kind):
-        """The crew has its own."""
+        """The job has its own."""
 
     def _join_processes(self, test):
-        verdicts = self.crew.run(self._testMethodName, self.file_name)
-        if "FAILED" in verdicts and test not in self.skip_return_code_checks:
+        ends = self.job.run(run_as_rank, (self._testMethodName, self.file_name), self.output)
+        if ends is None and test not in self.skip_return_code_checks:
             self.fail("see the ranks' output")
-        if "skipped" in verdicts:
+        if "skipped" in (ends or ()):
             self.skipTest("a rank skipped it")
 
     def run_test(self, name, pipe):
         assert torch_ranks.dist.get_backend() == STOCK
+        set_rng_seed()
         getattr(self, name)()
 
 
-def _run_as_rank(rank, name, file_name):
+def run_as_rank(rank, name, file_name):
     suite.Barrier.barrier_id = 0
     try:
         SuiteOnGpu._run(rank, name, file_name, None)
     except SystemExit as end:
-        skips = [skip.exit_code for skip in TEST_SKIPS.values()]
-        return "passed" if not end.code else "skipped" if end.code in skips else "FAILED"
+        if not end.code:
+            return "passed"
+        assert end.code in [skip.exit_code for skip in TEST_SKIPS.values()]
     except unittest.SkipTest:
-        return "skipped"
-    except Exception:
-        traceback.print_exc()
-    return "FAILED"
-
-
-def _serve(rank, pipe):
-    while True:
-        name, file_name, environment, output = pipe.recv()
-        os.environ.clear()
-        os.environ.update(environment, NCCL_HOSTID=f"rank-{rank}")
-        with open(output, "a") as file:
-            redirect_to(file)
-        verdict = _run_as_rank(rank, name, file_name)
-        if verdict == "skipped" and torch_ranks.dist.is_initialized():
-            torch_ranks.dist.destroy_process_group()
-        pipe.send(verdict)
-
-
-class Crew:
-    def __init__(self, backend):
-        self.backend, self.members, self.output = backend, [], None
-
-    def _start(self):
-        spawning = multiprocessing.get_context("spawn")
-        for rank in range(SIZE):
-            ours, theirs = spawning.Pipe()
-            process = spawning.Process(target=_serve, args=(rank, theirs), daemon=True)
-            process.start()
-            theirs.close()
-            self.members.append((process, ours))
-
-    def run(self, name, file_name):
-        if not self.members:
-            self._start()
-        pipes, verdicts = [pipe for _, pipe in self.members], []
-        for pipe in pipes:
-            pipe.send((name, file_name, dict(os.environ), self.output))
-        while pipes and "FAILED" not in verdicts:
-            ready = multiprocessing.connection.wait(pipes, ranks.SECONDS)
-            try:
-                verdicts.append(pipes.pop(pipes.index(ready[0])).recv() if ready else "FAILED")
-            except (EOFError, ConnectionError):
-                verdicts.append("FAILED")
-        if "FAILED" in verdicts:
-            self.end()
-        return verdicts
-
-    def end(self):
-        for process, _ in self.members:
-            process.kill()
-            process.join()
-        self.members = []
-
-
-def on_crew(name, backend, output):
-    if SuiteOnGpu.crew and SuiteOnGpu.crew.backend != backend:
-        SuiteOnGpu.crew.end()
-        SuiteOnGpu.crew = None
-    SuiteOnGpu.crew = SuiteOnGpu.crew or Crew(backend)
-    SuiteOnGpu.crew.output = output
-    os.environ["MUSTER_GPU_TRANSPORT"] = "auto" if "IPC" in backend else "nccl"
-    return SuiteOnGpu(name)
+        pass
+    if torch_ranks.dist.is_initialized():
+        torch_ranks.dist.destroy_process_group()
+    return "skipped"
 
 
 class LikeGloo(str):
@@ -188,11 +137,6 @@ def admit_muster():
     suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.append("muster")
 
 
-def redirect_to(file):
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(file.fileno(), stream.fileno())
-
-
 def run(name, backend):
     """The verdict, and what the test printed."""
     is_replaced = backend.startswith("replaced")
@@ -203,7 +147,7 @@ def run(name, backend):
     result = unittest.TestResult()
     with tempfile.NamedTemporaryFile("a+", errors="replace") as output:
         redirect_to(output)
-        test = on_crew(name, backend, output.name) if ranks.ON_GPU else Suite(name)
+        test = SuiteOnGpu.make(name, backend, output.name) if ranks.ON_GPU else Suite(name)
         unittest.TestSuite([test]).run(result)
         output.seek(0)
         text = output.read() + "".join(trace for _, trace in result.errors + result.failures)
@@ -257,7 +201,7 @@ def main():
     planned, tally = plan(arguments), defaultdict(Counter)
     with ProcessPoolExecutor(arguments.jobs, ranks.FORK) as pool:
         runs = {name: {} for name in planned}
-        for backend in (STOCK, *OURS):  # in turn, so that a crew lasts
+        for backend in (STOCK, *OURS):  # in turn, so that the ranks on a GPU last
             for name in (name for name in planned if backend in planned[name]):
                 runs[name][backend] = pool.submit(run, name, backend)
         problems = sum(review(name, futures, tally) for name, futures in runs.items())
