@@ -26,7 +26,8 @@ typedef struct tree {
 static void abort_member(muster_group *group, const mu_verdict *cause) {
     if (!group->family.is_aborted)
         group->family.cause = *cause;
-    group->family.is_aborted = group->is_recovering = true;
+    group->family.is_aborted = true;
+    group->is_recovering = true;
     mu_ledger_fail_locked(&group->ledger, cause);
 }
 
