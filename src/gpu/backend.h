@@ -184,6 +184,11 @@ static inline mu_op *mu_next_entry(const mu_op *op, const mu_op *entry) {
 #define MU_EACH_ENTRY(entry, op) \
     for (mu_op * (entry) = mu_first_entry(op); (entry); (entry) = mu_next_entry((op), entry))
 
+/* The same, and then the transfers that follow it in its launch. */
+static inline mu_op *mu_next_in_launch(const mu_op *op, const mu_op *entry) {
+    return op->first_child ? entry->next_sibling : entry->device.follower;
+}
+
 static inline bool mu_is_made_of_transfers(mu_kind kind) {
     return kind == MU_GATHER || kind == MU_SCATTER || kind == MU_ALL_TO_ALL;
 }

@@ -46,7 +46,6 @@ enum {
     MU_CUDA_POINTER_RANGE_START = 11,
     MU_CUDA_POINTER_RANGE_SIZE = 12,
     MU_CUDA_POINTER_HANDLE_TYPES = 14,
-    MU_CUDA_POINTER_PHYSICAL_ID = 20,
     MU_CUDA_HANDLE_IS_DESCRIPTOR = 1,
     MU_CUDA_LOCATION_IS_DEVICE = 1,
     MU_CUDA_MAY_READ = 1,
@@ -117,7 +116,6 @@ enum {
     X(cuIpcGetMemHandle, (mu_ipc_handle * handle, const void *base))                              \
     X(cuIpcOpenMemHandle_v2, (void **base, mu_ipc_handle handle, unsigned flags))                 \
     X(cuIpcCloseMemHandle, (void *base))                                                          \
-    X(cuPointerGetAttribute, (void *value, int attribute, const void *pointer))                   \
     X(cuMemGetAddressRange_v2, (void **base, size_t *bytes, const void *pointer))                 \
     X(cuMemRetainAllocationHandle, (uint64_t * handle, const void *pointer))                      \
     X(cuMemExportToShareableHandle, (int *fd, uint64_t handle, int type, uint64_t flags))         \

@@ -66,6 +66,9 @@ typedef struct mu_transport {
     /* Optional. With the lock, which it drops meanwhile, on an idle lane's thread: waits for a
      * match or the deadline. False if there is none to wait for. */
     bool (*await_match)(mu_lane *lane, int64_t deadline);
+    /* Optional. With the lock, as the lane's thread is about to launch the task: has transfers that
+     * are queued right behind it share the launch. */
+    void (*choose_followers)(mu_task *task);
     /* For mu_task_submit alone. MUSTER_OK means that the task's work, and its followers', is on
      * the stream. May wait for the peers' processes, until the group fails. */
     muster_status (*launch)(mu_task *task, mu_stream *stream);

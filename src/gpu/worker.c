@@ -57,6 +57,17 @@ static void run_split(mu_lane *lane, mu_task *task) {
     mu_ledger_unlock(lane->gpu->ledger);
 }
 
+/* With the lock, which it drops meanwhile. */
+static void run_task(mu_lane *lane, mu_task *task, mu_task *partner) {
+    const mu_transport *transport = mu_lane_transport(lane);
+    if (transport->choose_followers && !partner)
+        transport->choose_followers(task);
+    lane->busy = true;
+    mu_ledger_unlock(lane->gpu->ledger);
+    task->op ? mu_task_submit(task, partner) : run_split(lane, task);
+    mu_ledger_lock(lane->gpu->ledger);
+}
+
 static bool has_chore_due(const mu_lane *lane) {
     return lane->chore && !lane->busy && lane->state == MU_LANE_READY &&
            mu_list_empty(&lane->queue);
@@ -95,7 +106,6 @@ static bool linger(mu_lane *lane) {
 
 /* Until the group stops or the lane is idle. */
 static void serve(mu_lane *lane) {
-    mu_ledger *ledger = lane->gpu->ledger;
     for (int64_t next_watch = 0; !lane->gpu->stopping;) {
         mu_task *partner = NULL;
         mu_task *task = next_task(lane, &partner);
@@ -106,10 +116,7 @@ static void serve(mu_lane *lane) {
         } else if (task && !(mu_lane_has_room(lane) && mu_check_allows(task))) {
             mu_lane_sleep(lane, mu_now() + HELD_BACK_NAP_NS);
         } else if (task) {
-            lane->busy = true;
-            mu_ledger_unlock(ledger);
-            task->op ? mu_task_submit(task, partner) : run_split(lane, task);
-            mu_ledger_lock(ledger);
+            run_task(lane, task, partner);
         } else if (has_chore_due(lane)) {
             run_chore(lane);
         } else if (await_match(lane, has_graphs ? next_watch : MU_NEVER)) {

@@ -150,14 +150,10 @@ static void run_sharing_on_stand_ins(int size, void (*body)(int rank)) {
 }
 
 GPU_TEST_WITH(run_sharing_on_stand_ins, a_driver_that_refuses_any_step_costs_only_the_staging, 2) {
-    static const char *const calls[] = {"cuPointerGetAttribute",
-                                        "cuMemGetAddressRange_v2",
-                                        "cuMemRetainAllocationHandle",
-                                        "cuMemExportToShareableHandle",
-                                        "cuMemAddressReserve",
-                                        "cuMemImportFromShareableHandle",
-                                        "cuMemMap",
-                                        "cuMemSetAccess"};
+    static const char *const calls[] = {
+        "cuMemGetAddressRange_v2", "cuMemRetainAllocationHandle",    "cuMemExportToShareableHandle",
+        "cuMemAddressReserve",     "cuMemImportFromShareableHandle", "cuMemMap",
+        "cuMemSetAccess"};
     for (size_t i = 0; i < MU_LENGTH(calls); i++) {
         char *data = make_segment(2);
         int objects = controls->live_objects;

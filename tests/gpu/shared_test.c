@@ -138,6 +138,38 @@ SHARED_TEST(a_transfer_keeps_its_place_in_both_streams, 2) {
     CHECK_OK(muster_group_close(group));
 }
 
+enum { BATCH_LENGTH = 24 };
+
+/* Each end makes batches of its own length. The sender's stream overwrites each batch's buffers
+ * right after it, and some of them are staged. */
+static void pass_in_batches(muster_group *group, int rank, int length, uint64_t seed) {
+    muster_transfer transfers[BATCH_LENGTH];
+    void *junk = gpu_filled(LARGE, 1);
+    for (int i = 0; i < BATCH_LENGTH; i++) {
+        size_t bytes = i % 11 == 10 ? 100 : LARGE - i;
+        void *data = i % 5 == 3 ? gpu_alloc_pooled(bytes) : gpu_alloc(bytes);
+        gpu_fill(data, bytes, rank ? 0 : seed + i);
+        transfers[i] =
+            (muster_transfer){rank ? MUSTER_RECV : MUSTER_SEND, data, bytes, MUSTER_U8, !rank, 0};
+    }
+    for (muster_transfer *first = transfers; first < transfers + BATCH_LENGTH; first += length) {
+        CHECK_OK(muster_batch(group, first, length, NULL));
+        for (int i = 0; i < length && rank == 0; i++)
+            CU(cuMemcpyAsync, first[i].data, junk, first[i].count, NULL);
+    }
+    CHECK_OK(muster_group_flush(group));
+    for (int i = 0; i < BATCH_LENGTH && rank == 1; i++)
+        CHECK(gpu_holds(transfers[i].data, transfers[i].count, seed + i));
+}
+
+SERIAL_TEST(transfers_that_share_a_launch_keep_their_data, 2) {
+    muster_group *group = gpu_open();
+    pass_in_batches(group, rank, BATCH_LENGTH, 100);
+    pass_in_batches(group, rank, rank ? 1 : BATCH_LENGTH, 200);
+    pass_in_batches(group, rank, rank ? 8 : 3, 300);
+    CHECK_OK(muster_group_close(group));
+}
+
 /* ---- Memory ---- */
 
 SERIAL_TEST(pooled_and_pinned_memory_goes_through_bounded_staging, 2) {

@@ -16,6 +16,7 @@ typedef struct exchange {
     mu_members sources; /* and those that it takes from */
     char *staging;      /* NULL unless this rank's offer is staged */
     const char *offered[MU_IPC_MOST_RANKS];
+    bool any_staged;
     size_t longest; /* of any member's spans */
     size_t piece;   /* how much of each span one round moves */
 } exchange;
@@ -37,6 +38,10 @@ static uint32_t ranks_of(const mu_team *team, mu_members members) {
     MU_EACH_MEMBER(member, members)
         ranks |= 1U << team->ranks[member];
     return ranks;
+}
+
+static bool is_of_all(const mu_team *team) {
+    return team == team->ipc->teams;
 }
 
 static size_t staging_parts(const exchange *x) {
@@ -66,7 +71,8 @@ static muster_status make_offer(exchange *x) {
     const mu_plan *plan = x->plan;
     mu_offer *offer = offer_of(x, x->team->self);
     offer->captured = x->captured;
-    offer->staged = false;
+    offer->staged = offer->is_ready = false;
+    offer->has_next = plan->has_next;
     offer->longest = 0;
     for (int member = 0; member < x->team->count; member++) {
         offer->given[member] = plan->given[member];
@@ -77,6 +83,7 @@ static muster_status make_offer(exchange *x) {
     bool direct = !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
                   mu_export(x->team->ipc->exporter, plan->in, plan->in_bytes,
                             ranks_of(x->team, x->readers), &offer->place);
+    offer->is_ready = direct && plan->has_previous && !is_of_all(x->team);
     return direct ? MUSTER_OK : offer_staging(x, offer);
 }
 
@@ -100,16 +107,15 @@ muster_status mu_team_refuse_capture(const mu_team *team, int capturing, int oth
 /* The calls are known to match, and so do the offers' spans. */
 static muster_status read_offers(exchange *x) {
     const mu_team *team = x->team;
-    bool any_staged = false;
     for (int member = 0; member < team->count; member++) {
         const mu_offer *offer = offer_of(x, member);
         if (offer->captured != x->captured)
             return x->captured ? mu_team_refuse_capture(team, team->self, member)
                                : mu_team_refuse_capture(team, member, team->self);
-        any_staged |= offer->staged;
+        x->any_staged |= offer->staged;
         x->longest = MU_MAX(x->longest, offer->longest);
     }
-    x->piece = any_staged ? staged_piece(x) : x->longest;
+    x->piece = x->any_staged ? staged_piece(x) : x->longest;
     MU_EACH_MEMBER(member, x->plan->meets ? 0 : x->sources)
         MU_TRY(mu_import(team->ipc->importer, team->ranks[member], &offer_of(x, member)->place,
                          &x->offered[member]));
@@ -201,22 +207,44 @@ static muster_status drain(const exchange *x, size_t at) {
 
 /* ---- Rounds ---- */
 
+static muster_status report_drained(mu_team *team, mu_stream *stream) {
+    if (!team->owes_report)
+        return MUSTER_OK;
+    team->owes_report = false;
+    return mu_signal(team, stream, MU_DRAINED, team->rounds);
+}
+
+/* Without staging, a member waits for its readers only at the end of its launch. */
+static bool may_report_later(const exchange *x) {
+    bool may = !x->any_staged;
+    for (int member = 0; member < x->team->count; member++)
+        may &= offer_of(x, member)->has_next;
+    return may;
+}
+
 /* In a pair only the sender fills and only the receiver drains. Among all ranks each reports both,
  * so that no count falls behind, and since anyone may have been the last to read a half. */
-static muster_status run_round(const exchange *x, size_t at) {
+static muster_status meet_for_round(const exchange *x, size_t at) {
     mu_team *team = x->team;
-    bool all_report = team == team->ipc->teams;
-    team->rounds++;
     if (x->staging && team->rounds > 2)
         MU_TRY(
             mu_signal_await(team, x->stream, mu_team_others(team), MU_DRAINED, team->rounds - 2));
     MU_TRY(fill(x, at));
-    if (all_report || x->readers)
+    if (x->readers || (is_of_all(team) && !may_report_later(x)))
         MU_TRY(mu_signal(team, x->stream, MU_FILLED, team->rounds));
-    MU_TRY(mu_signal_await(team, x->stream, x->sources, MU_FILLED, team->rounds));
+    return mu_signal_await(team, x->stream, x->sources, MU_FILLED, team->rounds);
+}
+
+static muster_status run_round(const exchange *x, size_t at) {
+    mu_team *team = x->team;
+    if (x->any_staged)
+        MU_TRY(report_drained(team, x->stream));
+    team->rounds++;
+    if (!offer_of(x, MU_SENDER)->is_ready)
+        MU_TRY(meet_for_round(x, at));
     MU_TRY(drain(x, at));
-    return all_report || x->sources ? mu_signal(team, x->stream, MU_DRAINED, team->rounds)
-                                    : MUSTER_OK;
+    team->owes_report = is_of_all(team) || x->sources;
+    return may_report_later(x) ? MUSTER_OK : report_drained(team, x->stream);
 }
 
 /* It leaves all flags down and the staging free, whichever graph comes next. */
@@ -238,8 +266,14 @@ muster_status mu_ipc_exchange(mu_team *team, const mu_plan *plan, mu_stream *str
     size_t rounds = x.longest > 0 ? (x.longest - 1) / x.piece + 1 : plan->meets;
     for (size_t round = 0; round < rounds; round++)
         MU_TRY((captured ? capture_round : run_round)(&x, round * x.piece));
-    /* The stream's later work may change an input that is offered as it is. */
-    bool is_exposed = !captured && !x.staging && !plan->meets && !plan->is_followed;
-    return is_exposed ? mu_signal_await(team, stream, x.readers, MU_DRAINED, team->rounds)
-                      : MUSTER_OK;
+    if (!captured && !x.staging && !plan->meets)
+        team->readers |= x.readers;
+    return MUSTER_OK;
+}
+
+muster_status mu_ipc_end_exchanges(mu_team *team, mu_stream *stream) {
+    mu_members readers = team->readers;
+    team->readers = 0;
+    MU_TRY(report_drained(team, stream));
+    return mu_signal_await(team, stream, readers, MU_DRAINED, team->rounds);
 }

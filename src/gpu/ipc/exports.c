@@ -1,12 +1,11 @@
 /* Which of this rank's memory its peers may map.
  *
- * Mapping is slow, so the peers keep their mappings. An export therefore goes by the driver's id of
- * the memory, and not by its address, which may be used again. A mapping keeps freed memory from
- * the GPU, so each rank withdraws the exports of what it has freed, and its peers then unmap them.
+ * Mapping is slow, so the peers keep their mappings. An export therefore goes by the driver's name
+ * for the memory, and not by its address, which may be used again. A mapping keeps freed memory
+ * from the GPU, so each rank withdraws the exports of what it has freed, and its peers then unmap
+ * them.
  */
 #include "gpu/ipc/state.h"
-
-#include "base/hash.h"
 
 #include <stdlib.h>
 
@@ -18,9 +17,12 @@ enum { MOST_CHUNKS_SENT = 64 };
 typedef struct entry {
     const char *base;
     size_t bytes;
+    /* An allocation's id, or a chunk's handle. The entry holds that handle, so that no other chunk
+     * can get it. */
     uint64_t driver_id;
     mu_ipc_handle handle; /* an allocation's */
-    uint32_t sent_to;     /* a chunk's; a bit for each rank */
+    bool is_chunk;
+    uint32_t sent_to; /* a chunk's; a bit for each rank */
 } entry;
 
 struct mu_exporter {
@@ -35,7 +37,7 @@ struct mu_exporter {
 
 /* What the driver knows of an address. */
 typedef struct memory {
-    uint64_t id;      /* 0 if there is none */
+    uint64_t id;      /* an allocation's */
     const char *base; /* of the allocation, or of a chunk's reservation */
     size_t bytes;
     int ordinal;
@@ -63,36 +65,37 @@ static bool look_up(const mu_cuda *cuda, const void *data, memory *found) {
                         MU_CUDA_POINTER_IS_IPC_CAPABLE, MU_CUDA_POINTER_HANDLE_TYPES};
     void *values[] = {&found->id,      (void *)&found->base,   &found->bytes,
                       &found->ordinal, &found->has_ipc_handle, &found->handle_types};
-    uint64_t physical_id = 0;
     *found = (memory){0};
-    if (MU_CUDA(cuda, cuPointerGetAttributes, MU_LENGTH(attributes), attributes, values, data) !=
-        MUSTER_OK)
-        return false;
-    if (!is_chunk(found))
-        return true;
-    /* Only this one is promised to change when other memory is mapped at the address. */
-    if (MU_CUDA(cuda, cuPointerGetAttribute, &physical_id, MU_CUDA_POINTER_PHYSICAL_ID, data) !=
-        MUSTER_OK)
-        return false;
-    found->id = mu_hash_word(found->id, physical_id);
-    return true;
+    return MU_CUDA(cuda, cuPointerGetAttributes, MU_LENGTH(attributes), attributes, values, data) ==
+           MUSTER_OK;
 }
 
 /* ---- The table, under the lock ---- */
 
 static void withdraw(mu_exporter *exporter, uint32_t slot) {
+    if (exporter->entries[slot].is_chunk)
+        exporter->ipc->cuda->cuMemRelease(exporter->entries[slot].driver_id);
     exporter->shared->ids[slot] = 0;
     exporter->shared->withdrawals++;
+}
+
+static bool is_freed(const mu_cuda *cuda, const entry *known) {
+    memory now;
+    uint64_t handle = 0;
+    if (!known->is_chunk)
+        return look_up(cuda, known->base, &now) && now.id != known->driver_id;
+    int result = cuda->cuMemRetainAllocationHandle(&handle, known->base);
+    if (result != MU_CUDA_SUCCESS)
+        return result == MU_CUDA_INVALID_VALUE;
+    cuda->cuMemRelease(handle);
+    return handle != known->driver_id;
 }
 
 /* Returns how many are left. */
 static uint32_t withdraw_freed(mu_exporter *exporter) {
     uint32_t left = 0;
     for (uint32_t slot = 0; slot < exporter->slots_used; slot++) {
-        const entry *known = &exporter->entries[slot];
-        memory now;
-        if (exporter->shared->ids[slot] && look_up(exporter->ipc->cuda, known->base, &now) &&
-            now.id != known->driver_id)
+        if (exporter->shared->ids[slot] && is_freed(exporter->ipc->cuda, &exporter->entries[slot]))
             withdraw(exporter, slot);
         left += exporter->shared->ids[slot] != 0;
     }
@@ -100,11 +103,13 @@ static uint32_t withdraw_freed(mu_exporter *exporter) {
 }
 
 /* Buffers tend to come in the order in which they came before. */
-static bool find_slot(mu_exporter *exporter, const char *data, uint64_t driver_id, uint32_t *slot) {
+static bool find_slot(mu_exporter *exporter, const char *data, uint64_t driver_id, bool of_chunk,
+                      uint32_t *slot) {
     for (uint32_t step = 0; step < exporter->slots_used; step++) {
         *slot = (exporter->last_found + step) % exporter->slots_used;
         const entry *known = &exporter->entries[*slot];
-        if (known->driver_id == driver_id && exporter->shared->ids[*slot] &&
+        if (known->driver_id == driver_id && known->is_chunk == of_chunk &&
+            exporter->shared->ids[*slot] &&
             (uintptr_t)data - (uintptr_t)known->base < known->bytes) {
             exporter->last_found = *slot;
             return true;
@@ -137,7 +142,7 @@ static mu_ipc_place place_in(const mu_exporter *exporter, uint32_t slot, const c
 static bool offer_allocation(mu_exporter *exporter, const char *data, const memory *found,
                              bool is_staging, mu_ipc_place *place) {
     uint32_t slot = 0;
-    if (!find_slot(exporter, data, found->id, &slot)) {
+    if (!find_slot(exporter, data, found->id, false, &slot)) {
         entry fresh = {.base = found->base, .bytes = found->bytes, .driver_id = found->id};
         withdraw_freed(exporter);
         if (MU_CUDA(exporter->ipc->cuda, cuIpcGetMemHandle, &fresh.handle, fresh.base) !=
@@ -162,21 +167,31 @@ typedef struct walk {
     mu_chunk unsent[MOST_CHUNKS_SENT]; /* to at least one of them */
 } walk;
 
-static bool find_or_add_chunk(walk *w, const char *data, uint32_t *slot) {
+static bool add_chunk(walk *w, const char *data, uint64_t handle, uint32_t *slot) {
     const mu_cuda *cuda = w->exporter->ipc->cuda;
+    entry fresh = {.driver_id = handle, .is_chunk = true};
     memory found;
     if (!look_up(cuda, data, &found) || !is_chunk(&found) || found.ordinal != cuda->ordinal)
         return false;
-    if (find_slot(w->exporter, data, found.id, slot))
-        return true;
     /* The peers must unmap whatever was at these addresses before. */
     if (!w->has_withdrawn)
         withdraw_freed(w->exporter);
     w->has_withdrawn = true;
-    entry fresh = {.driver_id = found.id};
     return MU_CUDA(cuda, cuMemGetAddressRange_v2, (void **)&fresh.base, &fresh.bytes, data) ==
                MUSTER_OK &&
            add(w->exporter, &fresh, false, slot);
+}
+
+static bool find_or_add_chunk(walk *w, const char *data, uint32_t *slot) {
+    const mu_cuda *cuda = w->exporter->ipc->cuda;
+    uint64_t handle = 0;
+    if (MU_CUDA(cuda, cuMemRetainAllocationHandle, &handle, data) != MUSTER_OK)
+        return false;
+    bool is_known = find_slot(w->exporter, data, handle, true, slot);
+    if (!is_known && add_chunk(w, data, handle, slot))
+        return true;
+    cuda->cuMemRelease(handle);
+    return is_known;
 }
 
 static void note_chunk(walk *w, uint32_t slot) {
@@ -226,7 +241,7 @@ static bool offer_chunks(walk *w, const char *data, size_t bytes, mu_ipc_place *
 /* ---- Offering ---- */
 
 static bool can_export(const mu_cuda *cuda, const memory *found, const char *data, size_t bytes) {
-    if ((found->has_ipc_handle || is_chunk(found)) && found->id &&
+    if (((found->has_ipc_handle && found->id) || is_chunk(found)) &&
         found->ordinal == cuda->ordinal && (size_t)(data - found->base) + bytes <= found->bytes)
         return true;
     mu_error_set("the driver does not offer CUDA IPC for it");

@@ -6,10 +6,14 @@ typedef struct launch {
     mu_team *team;
     mu_stream *stream;
     bool captured;
-    bool buffers; /* a small send that has a slot */
+    bool buffers;      /* a small send that has a slot */
+    bool has_previous; /* these two: an entry or follower */
+    bool has_next;
 } launch;
 
-static muster_status run(const launch *l, const mu_plan *plan) {
+static muster_status run(const launch *l, mu_plan *plan) {
+    plan->has_previous = l->has_previous;
+    plan->has_next = l->has_next;
     return mu_ipc_exchange(l->team, plan, l->stream, l->captured);
 }
 
@@ -75,8 +79,7 @@ static muster_status run_sliced_all_reduce(const launch *l, const mu_op *op) {
                         .out = op->out,
                         .in_bytes = bytes,
                         .reduction = &op->signature,
-                        .block_for_each = true,
-                        .is_followed = true};
+                        .block_for_each = true};
     mu_plan gathering = {.in = op->out, .out = op->out, .in_bytes = bytes};
     for (int peer = 0; peer < ranks; peer++) {
         reducing.given[peer] = gathering.taken[peer] = slice_of(bytes, ranks, peer);
@@ -86,17 +89,23 @@ static muster_status run_sliced_all_reduce(const launch *l, const mu_op *op) {
     return run(l, &gathering);
 }
 
-static muster_status run_entries(const launch *l, mu_op *op) {
-    MU_EACH_ENTRY(entry, op) {
-        mu_kind kind = entry->signature.kind;
-        if (mu_kind_is_transfer(kind))
-            MU_TRY(run_transfer(l, entry));
-        else if (kind == MU_ALL_REDUCE && mu_op_in_bytes(entry) > mu_ipc_direct_bytes)
-            MU_TRY(run_sliced_all_reduce(l, entry));
-        else
-            MU_TRY(run_collective(l, entry));
+static muster_status run_entry(const launch *l, const mu_op *entry) {
+    mu_kind kind = entry->signature.kind;
+    if (mu_kind_is_transfer(kind))
+        return run_transfer(l, entry);
+    if (kind == MU_ALL_REDUCE && mu_op_in_bytes(entry) > mu_ipc_direct_bytes)
+        return run_sliced_all_reduce(l, entry);
+    return run_collective(l, entry);
+}
+
+static muster_status run_entries(launch l) {
+    mu_op *op = l.task->op;
+    for (const mu_op *entry = mu_first_entry(op); entry; entry = mu_next_in_launch(op, entry)) {
+        l.has_next = mu_next_in_launch(op, entry) != NULL;
+        MU_TRY(run_entry(&l, entry));
+        l.has_previous = true;
     }
-    return MUSTER_OK;
+    return mu_ipc_end_exchanges(l.team, l.stream);
 }
 
 /* A lane's operations share its words and its staging, so whatever their streams they run one after
@@ -111,25 +120,29 @@ static muster_status run_after_last(const launch *l) {
         MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, l->stream, *last, 0));
     if (l->captured)
         l->team->capture_id = task->use.graph->capture_id;
-    muster_status status = run_entries(l, task->op);
+    muster_status status = run_entries(*l);
     int recorded = cuda->cuEventRecord(*last, l->stream);
     MU_TRY(status);
     return mu_cuda_check(cuda, "cuEventRecord", recorded);
 }
 
 muster_status mu_ipc_launch(mu_task *task, mu_stream *stream) {
-    launch l = {task, mu_team_of(task->lane), stream, task->use.graph != NULL,
-                mu_ipc_may_buffer(task)};
+    launch l = {.task = task,
+                .team = mu_team_of(task->lane),
+                .stream = stream,
+                .captured = task->use.graph != NULL,
+                .buffers = mu_ipc_may_buffer(task)};
     const mu_cuda *cuda = l.team->ipc->cuda;
     uint64_t rounds_before = l.team->rounds;
-    if (!l.buffers)
-        MU_TRY(mu_ipc_await_check(task, MU_NEVER));
+    for (mu_task *next = task; next && !l.buffers; next = mu_task_follower(next))
+        MU_TRY(mu_ipc_await_check(next, MU_NEVER));
     int mode = mu_cuda_relax(cuda);
     muster_status status = run_after_last(&l);
     mu_cuda_restore_mode(cuda, mode);
-    if (l.team->rounds > rounds_before && task->lane->kind != MU_LANE_RECV) {
-        task->use.ipc.taken_counter = MU_DRAINED;
-        task->use.ipc.taken_value = l.team->rounds;
+    bool has_given = l.team->rounds > rounds_before && task->lane->kind != MU_LANE_RECV;
+    for (mu_task *next = task; next && has_given; next = mu_task_follower(next)) {
+        next->use.ipc.taken_counter = MU_DRAINED;
+        next->use.ipc.taken_value = l.team->rounds;
     }
     return status;
 }

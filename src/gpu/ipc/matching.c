@@ -36,6 +36,26 @@ bool mu_ipc_may_launch(const mu_task *task) {
     return is_matched(task) || mu_ipc_may_buffer(task);
 }
 
+static bool may_share_launch(const mu_task *task) {
+    return task->use.ipc.matched && task->use.handed_over && !task->use.graph && task->op->parent &&
+           task->op->bytes > mu_ipc_direct_bytes;
+}
+
+/* A launch costs the two streams about as long as copying 32 MiB. So a batch's large transfers
+ * share one, as far as they have been matched. The two ends need not choose the same. */
+void mu_ipc_choose_followers(mu_task *task) {
+    const mu_lane *lane = task->lane;
+    for (int count = 1;
+         count < mu_most_in_flight && may_share_launch(task) && task->link.next != &lane->queue;
+         count++) {
+        mu_task *next = mu_task_at(task->link.next);
+        if (!may_share_launch(next) || next->op->parent != task->op->parent)
+            return;
+        task->op->device.follower = next->op;
+        task = next;
+    }
+}
+
 /* The stream goes on once its data is in staging. The program must not: it may free that by closing
  * the group, or by exiting. */
 bool mu_ipc_is_taken(const mu_task *task) {

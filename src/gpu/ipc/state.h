@@ -61,6 +61,8 @@ typedef struct mu_offer {
     mu_ipc_place place;
     bool captured;
     bool staged;
+    bool has_next;     /* as in its plan */
+    bool is_ready;     /* it needs no signal, as an earlier one of its launch covers it */
     size_t half_bytes; /* rounds alternate between the two halves of staging */
     size_t stride;     /* from one member's part of a half to the next; 0 if all read the same */
     size_t longest;    /* of the spans */
@@ -110,6 +112,8 @@ typedef struct mu_team {
     size_t first_area;
     uint64_t exchanges;
     uint64_t rounds;
+    mu_members readers;        /* that this launch has given memory as it is */
+    bool owes_report;          /* that it has drained the last round */
     _Atomic uint64_t buffered; /* small sends so far; any thread may read it */
     mu_staging staging[MU_STAGING_USES];
     mu_event *last[2]; /* the end of the last operation: [captured] */
@@ -180,12 +184,15 @@ typedef struct mu_plan {
     bool block_for_each;              /* or else all read the same bytes */
     bool overwrites_input;            /* while the others may still be reading it */
     bool meets;                       /* a barrier: all wait for all, without data */
-    bool is_followed;                 /* by an exchange that waits for every reader of this one */
+    bool has_previous;                /* these two: an exchange in the same launch */
+    bool has_next;
 } mu_plan;
 
 /* ---- exchange.c ---- */
 
 muster_status mu_ipc_exchange(mu_team *team, const mu_plan *plan, mu_stream *stream, bool captured);
+/* After a launch's exchanges. The stream's later work may then change their inputs. */
+muster_status mu_ipc_end_exchanges(mu_team *team, mu_stream *stream);
 /* The error for a call that only one of two members captures. */
 muster_status mu_team_refuse_capture(const mu_team *team, int capturing, int other);
 /* Before a peer's memory is read. A failed peer's buffers are its program's again, so while any
@@ -209,7 +216,8 @@ muster_status mu_ipc_launch(mu_task *task, mu_stream *stream);
 
 /* ---- matching.c: transfers run in the order in which they find their other halves ---- */
 
-/* These six as in mu_transport. */
+/* These seven as in mu_transport. */
+void mu_ipc_choose_followers(mu_task *task);
 void mu_ipc_await_peers(mu_task *task, int64_t deadline);
 bool mu_ipc_launches_at_once(const mu_task *task);
 bool mu_ipc_may_launch(const mu_task *task);

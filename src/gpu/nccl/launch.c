@@ -234,10 +234,6 @@ typedef struct submission {
     const mu_op *alone; /* the one entry to issue; NULL: all that need not go alone */
 } submission;
 
-static mu_op *next_in_launch(const mu_op *op, const mu_op *entry) {
-    return op->first_child ? entry->next_sibling : entry->device.follower;
-}
-
 /* Before 2.28, a kernel can touch an illegal address if its group has both transfers and
  * collectives, or several transfers to oneself among others (NCCL issue 1021). */
 static bool goes_alone(const submission *s, const mu_op *entry) {
@@ -248,7 +244,7 @@ static bool goes_alone(const submission *s, const mu_op *entry) {
 static muster_status issue_all(const void *arg, mu_nccl_comm *comm) {
     const submission *s = arg;
     size_t staged = 0;
-    for (mu_op *entry = mu_first_entry(s->op); entry; entry = next_in_launch(s->op, entry)) {
+    for (mu_op *entry = mu_first_entry(s->op); entry; entry = mu_next_in_launch(s->op, entry)) {
         size_t bytes = staged_bytes(entry);
         call c = {.lane = s->lane,
                   .nccl = mu_nccl_of(s->lane->gpu),

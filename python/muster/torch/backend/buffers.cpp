@@ -253,11 +253,14 @@ bool may_overlap(at::TensorList some, at::TensorList others) {
 }
 
 bool may_overlap(at::TensorList tensors) {
-    if (tensors.size() < 2)
-        return false;
-    at::TensorList front = tensors.slice(0, tensors.size() / 2);
-    at::TensorList back = tensors.slice(front.size());
-    return may_overlap(front, back) || may_overlap(front) || may_overlap(back);
+    std::vector<std::pair<int64_t, int64_t>> extents;
+    for (const at::Tensor &tensor : tensors) {
+        if (tensor.numel() > 0)
+            extents.push_back(extent_of(tensor));
+    }
+    std::sort(extents.begin(), extents.end());
+    auto overlap = [](const auto &first, const auto &next) { return next.first < first.second; };
+    return std::adjacent_find(extents.begin(), extents.end(), overlap) != extents.end();
 }
 
 } // namespace muster_torch

@@ -1,5 +1,6 @@
-/* Virtual memory. A chunk is a file in memory, and a handle is a descriptor of it, with flags. As
- * on a real GPU, unmapping does not wait for the streams: whatever still reads the chunk faults. */
+/* Virtual memory. A chunk is a file in memory, and a handle is its number, which the next chunk
+ * gets again. As on a real GPU, unmapping does not wait for the streams: whatever still reads it
+ * faults. */
 #include "stand_in/cuda/device.h"
 
 #include <fcntl.h>
@@ -8,25 +9,38 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define IS_EXPORTABLE (UINT64_C(1) << 32)
-#define IS_FOREIGN (UINT64_C(1) << 33)
+enum { MOST_CHUNKS = 512 };
 
+static chunk chunks[MOST_CHUNKS];
 static mu_list reservations = {&reservations, &reservations};
-
-static int descriptor_of(uint64_t handle) {
-    return (int)(uint32_t)handle;
-}
 
 static int duplicate(int fd) {
     return fcntl(fd, F_DUPFD_CLOEXEC, 0);
 }
 
-static int give_handle(uint64_t *handle, int fd, uint64_t flags) {
-    if (fd < 0)
-        return device_unlock(MU_CUDA_INVALID_VALUE);
-    *handle = (uint64_t)fd | flags;
+static chunk *hold(chunk *held) {
+    held->references++;
     stand_in.live_objects++;
-    return device_unlock(MU_CUDA_SUCCESS);
+    return held;
+}
+
+static void drop(chunk *held) {
+    if (held->references == 0)
+        stand_in_die("a handle was released that was not held");
+    if (--held->references == 0)
+        close(held->fd);
+    stand_in.live_objects--;
+}
+
+static uint64_t add_chunk(chunk fresh) {
+    for (uint64_t handle = 0; handle < MOST_CHUNKS && fresh.fd >= 0; handle++) {
+        if (chunks[handle].references == 0) {
+            chunks[handle] = fresh;
+            hold(&chunks[handle]);
+            return handle;
+        }
+    }
+    stand_in_die("there is no room for another chunk");
 }
 
 int cuMemCreate(uint64_t *handle, size_t bytes, const chunk_properties *properties,
@@ -35,34 +49,39 @@ int cuMemCreate(uint64_t *handle, size_t bytes, const chunk_properties *properti
     int fd = memfd_create("stand-in", MFD_CLOEXEC);
     if (flags || fd < 0 || ftruncate(fd, (off_t)bytes))
         stand_in_die("no file can be made for a chunk");
-    return give_handle(handle, fd, properties->handle_types ? IS_EXPORTABLE : 0);
+    *handle = add_chunk((chunk){.fd = fd, .is_exportable = properties->handle_types != 0});
+    return device_unlock(MU_CUDA_SUCCESS);
 }
 
 int cuMemRetainAllocationHandle(uint64_t *handle, const void *pointer) {
     BEGIN_CALL();
     const allocation *block = memory_find(pointer, 0);
-    return give_handle(handle, block && block->reservation ? duplicate(block->fd) : -1,
-                       IS_EXPORTABLE);
+    if (!block || !block->chunk)
+        return device_unlock(MU_CUDA_INVALID_VALUE);
+    *handle = hold(block->chunk) - chunks;
+    return device_unlock(MU_CUDA_SUCCESS);
 }
 
 int cuMemExportToShareableHandle(int *fd, uint64_t handle, int type, uint64_t flags) {
     BEGIN_CALL();
-    if (type != MU_CUDA_HANDLE_IS_DESCRIPTOR || flags || !(handle & IS_EXPORTABLE))
+    if (type != MU_CUDA_HANDLE_IS_DESCRIPTOR || flags || !chunks[handle].is_exportable)
         return device_unlock(MU_CUDA_INVALID_VALUE);
-    *fd = duplicate(descriptor_of(handle));
+    *fd = duplicate(chunks[handle].fd);
     return device_unlock(MU_CUDA_SUCCESS);
 }
 
 int cuMemImportFromShareableHandle(uint64_t *handle, intptr_t fd, int type) {
     BEGIN_CALL();
-    return give_handle(handle, type == MU_CUDA_HANDLE_IS_DESCRIPTOR ? duplicate((int)fd) : -1,
-                       IS_FOREIGN);
+    if (type != MU_CUDA_HANDLE_IS_DESCRIPTOR)
+        return device_unlock(MU_CUDA_INVALID_VALUE);
+    *handle = add_chunk((chunk){.fd = duplicate((int)fd), .is_foreign = true});
+    return device_unlock(MU_CUDA_SUCCESS);
 }
 
 int cuMemRelease(uint64_t handle) {
-    close(descriptor_of(handle));
-    stand_in.live_objects--;
-    return RELEASED();
+    device_lock();
+    drop(&chunks[handle]);
+    return device_unlock(RELEASED());
 }
 
 static void *map_nothing(void *base, size_t bytes) {
@@ -117,8 +136,8 @@ int cuMemAddressFree(void *base, size_t bytes) {
 
 int cuMemMap(void *base, size_t bytes, size_t offset, uint64_t handle, uint64_t flags) {
     struct stat file;
-    int fd = descriptor_of(handle);
     BEGIN_CALL();
+    int fd = chunks[handle].fd;
     if (offset || flags || fstat(fd, &file) || (size_t)file.st_size != bytes ||
         has_chunk_within(base, bytes))
         return device_unlock(MU_CUDA_INVALID_VALUE);
@@ -127,10 +146,9 @@ int cuMemMap(void *base, size_t bytes, size_t offset, uint64_t handle, uint64_t 
         stand_in_die("a chunk cannot be mapped");
     allocation *block = memory_add(CHUNK, base, bytes);
     block->reservation = range;
-    block->fd = handle & IS_EXPORTABLE ? duplicate(fd) : -1;
-    block->is_foreign = handle & IS_FOREIGN;
-    stand_in.mappings += block->is_foreign;
-    stand_in.mappings_made += block->is_foreign;
+    block->chunk = hold(&chunks[handle]);
+    stand_in.mappings += block->chunk->is_foreign;
+    stand_in.mappings_made += block->chunk->is_foreign;
     return device_unlock(MU_CUDA_SUCCESS);
 }
 
@@ -148,9 +166,8 @@ int cuMemUnmap(void *base, size_t bytes) {
     if (!block || block->kind != CHUNK || block->data != base || block->bytes != bytes)
         stand_in_die("a chunk was unmapped that was not mapped");
     map_nothing(base, bytes);
-    if (block->fd >= 0)
-        close(block->fd);
-    stand_in.mappings -= block->is_foreign;
+    stand_in.mappings -= block->chunk->is_foreign;
+    drop(block->chunk);
     memory_forget(block);
     return device_unlock(RELEASED());
 }

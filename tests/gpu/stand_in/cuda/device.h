@@ -116,8 +116,15 @@ typedef struct allocation {
     int opens;       /* these two are an import's */
     mu_ipc_handle handle;
     const struct reservation *reservation; /* these two are a chunk's */
-    bool is_foreign;
+    struct chunk *chunk;
 } allocation;
+
+typedef struct chunk {
+    int references; /* handles and mappings; 0: free */
+    int fd;
+    bool is_exportable;
+    bool is_foreign;
+} chunk;
 
 typedef struct reservation {
     mu_list link;

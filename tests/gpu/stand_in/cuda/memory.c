@@ -128,7 +128,7 @@ int cuMemFreeAsync(void *data, mu_stream *stream) {
 
 static bool is_device_memory(const allocation *block) {
     return block->kind == ON_DEVICE || block->kind == POOLED ||
-           (block->kind == CHUNK && !block->is_foreign);
+           (block->kind == CHUNK && !block->chunk->is_foreign);
 }
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
@@ -168,15 +168,13 @@ static void write_attribute(void *value, int attribute, const allocation *block)
         *(bool *)value = false;
     else if (attribute == MU_CUDA_POINTER_BUFFER_ID)
         *(uint64_t *)value = block->reservation ? 1 : block->id; /* promised only of allocations */
-    else if (attribute == MU_CUDA_POINTER_PHYSICAL_ID)
-        *(uint64_t *)value = block->id;
     else if (attribute == MU_CUDA_POINTER_RANGE_START)
         *(char **)value = block->reservation ? block->reservation->data : block->data;
     else if (attribute == MU_CUDA_POINTER_RANGE_SIZE)
         *(size_t *)value = block->reservation ? block->reservation->bytes : block->bytes;
     else if (attribute == MU_CUDA_POINTER_HANDLE_TYPES)
         *(uint64_t *)value =
-            block->reservation && block->fd >= 0 ? MU_CUDA_HANDLE_IS_DESCRIPTOR : 0;
+            block->chunk && block->chunk->is_exportable ? MU_CUDA_HANDLE_IS_DESCRIPTOR : 0;
     else if (attribute == MU_CUDA_POINTER_DEVICE_ORDINAL)
         *(int *)value = block->device;
     else if (attribute == MU_CUDA_POINTER_IS_IPC_CAPABLE)
@@ -192,14 +190,6 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **values, const
     for (unsigned i = 0; i < count; i++)
         write_attribute(values[i], attributes[i], block ? block : &none);
     return device_unlock(MU_CUDA_SUCCESS);
-}
-
-int cuPointerGetAttribute(void *value, int attribute, const void *pointer) {
-    BEGIN_CALL();
-    const allocation *block = memory_find(pointer, 0);
-    if (block)
-        write_attribute(value, attribute, block);
-    return device_unlock(block ? MU_CUDA_SUCCESS : MU_CUDA_INVALID_VALUE);
 }
 
 int cuMemGetAddressRange_v2(void **base, size_t *bytes, const void *pointer) {
