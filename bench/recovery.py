@@ -1,6 +1,6 @@
 """Times an elastic job's recovery beside torchrun's restart, and its step beside plain DDP's.
 
-python bench/recovery.py [--ranks 4] [--device cuda] [--runs 3]
+python bench/recovery.py [--ranks 4] [--device cuda] [--runs 3] [WORD...]
 
 A recovery lasts from the kill of the last rank until rank 0 has finished another step. torchrun's
 job has saved a checkpoint just before the kill, so it too loses only one step.
@@ -34,6 +34,8 @@ class Rank:
         if given.device == "cuda":
             ordinal = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
             self.device = torch.device("cuda", ordinal)
+            if given.ranks > torch.cuda.device_count():  # as `muster run --share-gpu` does
+                os.environ["NCCL_HOSTID"] = f"process-{os.getpid()}"
         layers = [torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]
         self.model = torch.nn.Sequential(*layers).to(self.device)
         self.optimizer = torch.optim.Adam(self.model.parameters())
@@ -125,6 +127,8 @@ def compare(given: argparse.Namespace) -> None:
         "a recovery, with one rank fewer": (muster_run("--keep-going"), fewer),
     }
     for name, way in ways.items():
+        if given.words and not any(word in name for word in given.words):
+            continue
         times = sorted(1000 * measure(*way) for _ in range(given.runs))
         spread = f"{times[0]:.1f} to {times[-1]:.1f}"
         print(f"{name:32} {statistics.median(times):9.1f} ms  ({spread})", flush=True)
@@ -132,6 +136,7 @@ def compare(given: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("words", nargs="*", help="only rows with one of them, such as spare")
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--runs", type=int, default=3)

@@ -13,11 +13,12 @@ static size_t count_between(int from, int to, size_t unit) {
 /* Each block is an allocation of its own, and they are made in falling order. */
 static void exchange(muster_group *group, size_t unit) {
     int rank = muster_group_rank(group);
+    int size = muster_group_size(group);
     const void *in[MOST_RANKS];
     void *out[MOST_RANKS];
     size_t in_counts[MOST_RANKS];
     size_t out_counts[MOST_RANKS];
-    for (int peer = muster_group_size(group) - 1; peer >= 0; peer--) {
+    for (int peer = size - 1; peer >= 0; peer--) {
         in_counts[peer] = count_between(rank, peer, unit);
         out_counts[peer] = count_between(peer, rank, unit);
         in[peer] = in_counts[peer] ? gpu_filled(4 * in_counts[peer], 10 * rank + peer) : NULL;
@@ -25,7 +26,7 @@ static void exchange(muster_group *group, size_t unit) {
     }
     CHECK_OK(muster_all_to_all_list(group, in, in_counts, out, out_counts, MUSTER_I32, NULL));
     CHECK_OK(muster_group_flush(group));
-    for (int peer = 0; peer < muster_group_size(group); peer++)
+    for (int peer = 0; peer < size; peer++)
         CHECK(!out[peer] || gpu_holds(out[peer], 4 * out_counts[peer], 10 * peer + rank));
 }
 
