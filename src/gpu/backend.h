@@ -54,6 +54,9 @@ struct mu_task {
     mu_list in_unchecked;
     struct {
         mu_graph *graph; /* NULL unless it is captured */
+        /* A batch records each event once. This task, with a reference, has the one that counts:
+         * `ready` until the launch, and `done` after it. NULL: its own. */
+        mu_task *lender;
         mu_order_place order;
         int place_in_launch; /* above 0: it follows another transfer of its batch */
         bool handed_over;    /* `ready` is recorded, and the lane's thread is to submit it */
@@ -220,6 +223,10 @@ static inline mu_task *mu_task_at(const mu_list *link) {
 static inline mu_task *mu_task_follower(const mu_task *task) {
     const mu_op *follower = task->op->device.follower;
     return follower ? follower->device.task : NULL;
+}
+
+static inline const mu_task *mu_task_with_event(const mu_task *task) {
+    return task->use.lender ? task->use.lender : task;
 }
 
 static inline const mu_transport *mu_lane_transport(const mu_lane *lane) {

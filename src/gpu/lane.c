@@ -86,8 +86,9 @@ void mu_lane_await_quiet(mu_lane *lane) {
     if (!has_only_tasks(lane))
         return;
     MU_LIST_EACH(node, &lane->in_flight) {
+        mu_event *done = mu_task_with_event(mu_task_at(node))->done;
         int result = 0;
-        while ((result = lane->gpu->cuda.cuEventQuery(mu_task_at(node)->done)) != MU_CUDA_SUCCESS) {
+        while ((result = lane->gpu->cuda.cuEventQuery(done)) != MU_CUDA_SUCCESS) {
             if (result != MU_CUDA_NOT_READY || mu_now() >= deadline)
                 return;
             mu_sleep_until(mu_now() + MU_MS);
@@ -147,14 +148,21 @@ void mu_task_hand_over(mu_task *task) {
 }
 
 void mu_task_drop(mu_task *task) {
-    if (--task->references > 0)
-        return;
-    mu_order_clear_late(&task->use.order);
-    if (task->op) {
-        task->op->device.task = NULL;
-        mu_ledger_drop_op(task->op);
+    for (; task && --task->references == 0; task = task->use.lender) {
+        mu_order_clear_late(&task->use.order);
+        if (task->op) {
+            task->op->device.task = NULL;
+            mu_ledger_drop_op(task->op);
+        }
+        mu_list_append(&task->lane->spare, &task->link);
     }
-    mu_list_append(&task->lane->spare, &task->link);
+}
+
+void mu_task_borrow_event(mu_task *task, mu_task *lender) {
+    if (lender)
+        lender->references++;
+    mu_task_drop(task->use.lender);
+    task->use.lender = lender;
 }
 
 void mu_tasks_drop_all(mu_list *tasks) {

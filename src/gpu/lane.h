@@ -24,6 +24,8 @@ void mu_lane_poll(mu_lane *lane, int64_t now);
 /* Leaves a queued task to the lane's thread. */
 void mu_task_hand_over(mu_task *task);
 void mu_task_drop(mu_task *task);
+/* Sets or clears its `lender`. */
+void mu_task_borrow_event(mu_task *task, mu_task *lender);
 void mu_tasks_drop_all(mu_list *tasks);
 
 /* ---- Without the lock ---- */

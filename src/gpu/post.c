@@ -226,7 +226,7 @@ static void hand_over(mu_task *task) {
     mu_ledger_unlock(ledger);
 }
 
-static muster_status start_task(mu_task *task, const mu_op *call) {
+static muster_status start_task(mu_task *task, const mu_op *call, mu_task **first_marked) {
     /* The transfers of a batch must not wait for each other on one stream. And NCCL's own thread
      * would take the per-thread stream to mean its own. */
     bool direct = (!call->has_handle || call->device.in_stream) && call == task->op &&
@@ -239,7 +239,7 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
         mu_task_submit(task, NULL);
         return MUSTER_OK;
     }
-    MU_TRY(mu_task_mark_ready(task));
+    MU_TRY(mu_task_mark_ready(task, first_marked));
     if (claim_lane(task))
         mu_task_submit(task, NULL);
     else
@@ -248,11 +248,11 @@ static muster_status start_task(mu_task *task, const mu_op *call) {
 }
 
 /* A task that was queued while the group formed may yet have to be launched by itself. */
-static muster_status start_follower(mu_task *task) {
+static muster_status start_follower(mu_task *task, mu_task **first_marked) {
     mu_gpu *gpu = task->lane->gpu;
     if (gpu->ledger->set_up && mu_lane_transport(task->lane)->waits_on_gpu)
         return MUSTER_OK;
-    MU_TRY(mu_task_mark_ready(task));
+    MU_TRY(mu_task_mark_ready(task, first_marked));
     mu_ledger_lock(gpu->ledger);
     task->use.handed_over = true;
     mu_lane_wake(task->lane);
@@ -286,11 +286,12 @@ static muster_status await_place(const mu_task *task, int64_t deadline) {
 }
 
 static muster_status launch(mu_gpu *gpu, mu_op *op) {
+    mu_task *first_marked = NULL;
     EACH_UNIT(unit, gpu, op) {
         if (unit->device.task->use.place_in_launch == 0)
-            MU_TRY(start_task(unit->device.task, op));
+            MU_TRY(start_task(unit->device.task, op, &first_marked));
         else
-            MU_TRY(start_follower(unit->device.task));
+            MU_TRY(start_follower(unit->device.task, &first_marked));
     }
     if (op->device.in_stream && op->device.task && op->device.task->use.direct)
         op->device.is_queued = await_place(op->device.task, 0) == MUSTER_OK;

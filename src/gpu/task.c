@@ -25,6 +25,7 @@ static muster_status before_record(mu_task *task, mu_mark mark, mu_stream *strea
 
 static muster_status wait_for_event(const mu_task *task, mu_mark mark, mu_stream *stream) {
     const mu_transport *transport = mu_lane_transport(task->lane);
+    task = mu_task_with_event(task);
     if (transport->before_wait)
         MU_TRY(transport->before_wait(task, mark, stream));
     return MU_CUDA(&task->lane->gpu->cuda, cuStreamWaitEvent, stream,
@@ -33,7 +34,14 @@ static muster_status wait_for_event(const mu_task *task, mu_mark mark, mu_stream
 
 /* ---- Submitting ---- */
 
-muster_status mu_task_mark_ready(mu_task *task) {
+muster_status mu_task_mark_ready(mu_task *task, mu_task **first) {
+    if (*first) {
+        mu_ledger_lock(task->op->ledger);
+        mu_task_borrow_event(task, *first);
+        mu_ledger_unlock(task->op->ledger);
+        return MUSTER_OK;
+    }
+    *first = task;
     MU_TRY(before_record(task, MU_MARK_READY, task->op->stream));
     return record(&task->lane->gpu->cuda, &task->ready, task->op->stream);
 }
@@ -43,7 +51,7 @@ static muster_status copy_to_self(const mu_task *receive, const mu_task *send, m
     if (receive->use.graph != send->use.graph)
         return mu_error(MUSTER_ERR_MISMATCH,
                         "a send to oneself and its recv must be captured in the same CUDA graph");
-    MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, stream, send->ready, 0));
+    MU_TRY(MU_CUDA(cuda, cuStreamWaitEvent, stream, mu_task_with_event(send)->ready, 0));
     return mu_cuda_copy(cuda, receive->op->out, send->op->in, mu_op_in_bytes(send->op), stream);
 }
 
@@ -83,16 +91,13 @@ static muster_status put_on_stream(mu_task *task, mu_task *partner) {
     if (task->use.held && (task->use.direct || !mu_task_is_transfer(task)))
         MU_TRY(mu_hold_stream(task, stream));
     MU_TRY(before_record(task, MU_MARK_DONE, stream));
-    if (partner)
-        MU_TRY(record(cuda, &partner->done, stream));
-    for (mu_task *launched = task; launched; launched = mu_task_follower(launched))
-        MU_TRY(record(cuda, &launched->done, stream));
-    return MUSTER_OK;
+    return record(cuda, &task->done, stream);
 }
 
 /* A captured task runs only when its graph does, so being captured is all there is to wait for. */
-static void leave_queue(mu_task *task) {
+static void leave_queue(mu_task *task, mu_task *first) {
     mu_lane *lane = task->lane;
+    mu_task_borrow_event(task, task == first ? NULL : first);
     mu_list_remove(&task->link);
     mu_order_clear_late(&task->use.order);
     MU_EACH_ENTRY(entry, task->op)
@@ -114,10 +119,10 @@ void mu_task_submit(mu_task *task, mu_task *partner) {
         mu_lane_break(lane, status);
     mu_ledger_lock(ledger);
     lane->has_stray_work |= status != MUSTER_OK;
-    if (status == MUSTER_OK && partner)
-        leave_queue(partner);
     for (mu_task *next = task; next && status == MUSTER_OK; next = mu_task_follower(next))
-        leave_queue(next);
+        leave_queue(next, task);
+    if (status == MUSTER_OK && partner)
+        leave_queue(partner, task);
     if (task->use.handed_over)
         mu_ledger_wake(ledger);
     mu_lane_leave(lane);
@@ -178,7 +183,7 @@ static bool poll_oldest(mu_lane *lane) {
     mu_task *task = next ? next : mu_task_at(lane->in_flight.next);
     task->references++;
     mu_ledger_unlock(gpu->ledger);
-    int result = gpu->cuda.cuEventQuery(task->done);
+    int result = gpu->cuda.cuEventQuery(mu_task_with_event(task)->done);
     if (result == MU_CUDA_SUCCESS && (!next || (transport->is_over && !transport->is_over(task))))
         result = MU_CUDA_NOT_READY;
     if (result != MU_CUDA_SUCCESS && result != MU_CUDA_NOT_READY)

@@ -5,8 +5,9 @@
 
 #include "gpu/backend.h"
 
-/* In the context: marks the point in the caller's stream. */
-muster_status mu_task_mark_ready(mu_task *task);
+/* In the context: marks the point in the caller's stream. A call's tasks all use the mark of the
+ * first, which `first` keeps; it starts as NULL. */
+muster_status mu_task_mark_ready(mu_task *task, mu_task **first);
 /* The one way onto a stream. In the context, by the thread that set `busy`; clears it. `partner` is
  * the send for a receive from oneself, else NULL. */
 void mu_task_submit(mu_task *task, mu_task *partner);

@@ -79,6 +79,8 @@ foreach(program transfers collectives model faults graphs chaos shared shared_fa
                 shared_wrap small_sends release buffers idle lanes factors block_lists chunks suspend suspend_faults)
   add_real_test(${program} ${program})
 endforeach()
+# It measures the memory of the whole GPU.
+set_tests_properties(real_suspend PROPERTIES RUN_SERIAL TRUE)
 foreach(mode auto nonblocking blocking)
   add_real_test(founding_${mode} founding ONLY muster_reads
                 WITH ${in_full} MUSTER_NCCL_MODE=${mode})

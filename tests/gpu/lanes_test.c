@@ -87,9 +87,7 @@ static bool count_streams(const char *call) {
     return false;
 }
 
-GPU_TEST_ONCE(one_lane_needs_no_reserve_of_streams, 2) {
-    if (!controls)
-        test_skip("only the stand-in counts calls");
+GPU_TEST_WITH(gpu_run_on_stand_ins, one_lane_needs_no_reserve_of_streams, 2) {
     controls->fails = count_streams;
     muster_group *group = open_with_one_lane();
     gpu_check_sum(group);
@@ -147,13 +145,13 @@ TEST(a_transfer_never_gets_a_collectives_data_across_machines) {
 }
 
 /* The gather's block goes from rank 1 to rank 0, and the transfer the other way. */
-GPU_TEST_ONCE(a_transfer_may_cross_a_collective_that_uses_another_connection, 2) {
+/* A real NCCL need not buffer the send. */
+GPU_TEST_WITH(gpu_run_on_stand_ins, a_transfer_may_cross_a_collective_that_uses_another_connection,
+              2) {
     int32_t *blocks = gpu_copy_of((int32_t[4]){5 + rank}, 4 * sizeof(int32_t));
     int32_t *number = gpu_number(7 - rank);
     muster_group *group = open_connected(rank, blocks);
     muster_work *work = NULL;
-    if (gpu_is_real())
-        test_skip("NCCL need not buffer the send");
     if (rank == 0)
         CHECK_OK(post_transfer(group, rank, number, &work));
     CHECK_OK(muster_gather(group, blocks, blocks + 2, 1, MUSTER_I32, 0, NULL));
@@ -168,8 +166,8 @@ GPU_TEST_ONCE(a_transfer_may_cross_a_collective_that_uses_another_connection, 2)
 }
 
 /* NCCL connects a send only once the peer has come to the receive, which is queued behind its send.
- */
-GPU_TEST_ONCE(transfers_that_cross_outside_a_batch_time_out_and_say_why, 2) {
+ * Over sockets it takes the peer's handshake for the answer, and fails. */
+GPU_TEST_ONCE(transfers_that_cross_outside_a_batch_fail_and_say_why, 2) {
     muster_group *group = open_with_one_lane();
     muster_work *works[2];
     gpu_check_sum(group);
@@ -179,6 +177,10 @@ GPU_TEST_ONCE(transfers_that_cross_outside_a_batch_time_out_and_say_why, 2) {
                         : muster_recv(group, gpu_number(0), 1, MUSTER_I32, 1 - rank, call));
     }
     muster_work_release(works[1]);
-    CHECK_ERROR(gpu_finish(works[0]), MUSTER_ERR_TIMEOUT, "rank 0", "rank 1", "cycle");
+    muster_status status = gpu_finish(works[0]);
+    if (gpu_is_real() && status == MUSTER_ERR_DEVICE)
+        CHECK_TEXT(muster_last_error(), "crosses", "one batch");
+    else
+        CHECK_ERROR(status, MUSTER_ERR_TIMEOUT, "rank 0", "rank 1", "cycle");
     muster_group_close(group);
 }

@@ -301,8 +301,19 @@ static muster_status launch(mu_task *task, mu_stream *stream) {
     return mu_cuda_check(cuda, "cuMemFreeAsync", freed);
 }
 
+/* Two ranks that each connect a send first get each other's handshake, and NCCL fails on that. */
+static muster_status explain(const mu_task *task, muster_status status) {
+    if (status != MU_SYMPTOM || task->lane->kind != MU_LANE_COLLECTIVE ||
+        !mu_task_is_transfer(task))
+        return status;
+    return mu_error(status,
+                    "%s; if rank %d began with a transfer that crosses this one, put them in one "
+                    "batch, as the group has only one lane",
+                    muster_last_error(), mu_ledger_job_rank(task->op->ledger, task->op->peer));
+}
+
 muster_status mu_nccl_launch(mu_task *task, mu_stream *stream) {
-    MU_TRY(launch(task, stream));
+    MU_TRY(explain(task, launch(task, stream)));
     for (; task && task->lane->connection->has_routes; task = mu_task_follower(task))
         *slot_of_route(task) = task->use.nccl.route;
     return MUSTER_OK;
