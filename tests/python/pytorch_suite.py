@@ -55,7 +55,12 @@ _LOGGING = {"test_ddp_logging_data_cpu": 'DDP logs every backend from outside Py
 # By the backend, the tests that cannot pass on it.
 TIED_TO_STOCK = {"muster": _WORDS | _LOGGING, "replaced": _WORDS}
 if ranks.ON_GPU:
-    TIED_TO_STOCK = dict.fromkeys(OURS, {})
+    _HANGS = ["test_monitored_barrier_allreduce_hang" + end for end in ("", "_wait_all_ranks")]
+    _ON_GPU = dict.fromkeys(_HANGS, "it gets its timeout, but wants it in ProcessGroupNCCL's words")
+    _ON_GPU["test_ddp_model_diff_shape_across_ranks"] = (
+        "muster reports the broadcast that it leaves"
+    )
+    TIED_TO_STOCK = dict.fromkeys(OURS, _ON_GPU)
 SAMPLE_STRIDE = 3
 
 
@@ -105,6 +110,7 @@ class SuiteOnGpu(Suite):
 
 def run_as_rank(rank, name, file_name):
     suite.Barrier.barrier_id = 0
+    torch_ranks.dist.set_debug_level_from_env()  # an earlier test may have left its own
     try:
         SuiteOnGpu._run(rank, name, file_name, None)
     except SystemExit as end:

@@ -185,6 +185,15 @@ class AsNccl(Case):
         self.assertTrue(work.is_completed())
         self.finish()
 
+    def test_a_profile_pairs_a_wait_with_its_call(self):
+        self.init("nccl")
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=activities) as profile:
+            dist.all_reduce(blank(1))
+            dist.all_reduce(blank(1), async_op=True).wait()
+        self.assertEqual([event.name for event in profile.events()].count("record_param_comms"), 3)
+        self.finish()
+
     def test_a_gloo_side_group_takes_no_gpu(self):
         self.init("nccl")
         side = dist.new_group(backend="gloo")
@@ -202,6 +211,20 @@ class AsNccl(Case):
 
     def test_a_batch_is_one_work(self):
         self.init("nccl")
+        self.exchange()
+        self.finish()
+
+    def test_after_a_barrier_without_a_device_a_batch_needs_only_its_own_ranks(self):
+        self.init("nccl", eager=False, seconds=20)
+        dist.barrier()
+        if self.rank < 2:
+            ops = [dist.P2POp(dist.isend, block(self.rank, 4), peer) for peer in (0, 1)]
+            ops += [dist.P2POp(dist.irecv, blank(4), peer) for peer in (0, 1)]
+            for work in dist.batch_isend_irecv(ops):
+                work.wait()
+            self.same([op.tensor for op in ops[2:]], [block(0, 4), block(1, 4)])
+        self.sync()
+        self.check_sum()
         self.exchange()
         self.finish()
 

@@ -74,7 +74,8 @@ c10::intrusive_ptr<Operation> Backend::make_operation(const std::shared_ptr<Grou
         if (!request.is_transfer() || is_eager_ || settings_.has_group_lanes())
             group->await_forming();
         bool is_alone = size_ == 1 && !request.is_transfer();
-        return c10::make_intrusive<DeviceOperation>(rank_, request, group, backlog_, is_alone);
+        return c10::make_intrusive<DeviceOperation>(
+            rank_, request, group, backlog_, request.is_async ? identity() : nullptr, is_alone);
     }
     if (request.is_transfer())
         return c10::make_intrusive<HostTransfer>(rank_, request, group, backlog_);

@@ -274,6 +274,7 @@ class Backend : public LikeGloo {
     Post receiving(Buffers &buffers, const at::Tensor &tensor, int peer, int tag) const;
     Work transfer(bool sends, Tensors &tensors, int peer, int tag);
     void post_batch(Batch &batch);
+    void note_barrier_on_host();
     Work run(const Request &request, Prepare prepare);
     Work run_reduction(const Request &request, const c10d::ReduceOp &op, PrepareReduction prepare);
     Work run_on(const std::shared_ptr<Group> &group, Request request, Prepare prepare);
@@ -304,6 +305,7 @@ class Backend : public LikeGloo {
     Venue venue_;
     std::shared_ptr<Group> host_; // only a reconfigure changes it, so posting takes no lock
     bool is_shut_down_ = false;
+    bool has_met_without_device_ = false;
     Store store_; // null once it is shut down
     std::vector<int> job_ranks_;
     std::optional<c10::Device> device_;

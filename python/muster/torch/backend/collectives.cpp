@@ -137,6 +137,8 @@ Work Backend::barrier(const c10d::BarrierOptions &options) {
         meeting.device = *used;
     else if (used)
         await_stream(*host_, current_stream(*used));
+    if (meeting.device.is_cpu() && settings_.has_group_lanes())
+        note_barrier_on_host();
     Work work = run(meeting, [](Buffers & /*buffers*/) -> Post { return muster_barrier; });
     if (!options.asyncOp) {
         for (const auto &earlier : backlog_->all())

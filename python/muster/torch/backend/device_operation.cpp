@@ -51,9 +51,10 @@ Future future_on_device(c10d::Work &work, c10::Device device) {
 }
 
 DeviceOperation::DeviceOperation(int rank, const Request &request, std::shared_ptr<Group> group,
-                                 std::shared_ptr<Backlog> backlog, bool is_alone)
+                                 std::shared_ptr<Backlog> backlog,
+                                 std::shared_ptr<const Identity> identity, bool is_alone)
     : Operation(rank, request, std::move(group), std::move(backlog)),
-      stream_(current_stream(request.device)), is_alone_(is_alone),
+      identity_(std::move(identity)), stream_(current_stream(request.device)), is_alone_(is_alone),
       has_blocking_wait_(request.has_blocking_wait) {
 }
 
@@ -231,6 +232,8 @@ void DeviceOperation::blockCurrentStream() {
 }
 
 bool DeviceOperation::wait(milliseconds timeout) {
+    if (identity_ && at::hasCallbacks())
+        record_wait(*identity_, getSequencenumber(), is_transfer());
     if (timeout > kNoTimeout || has_blocking_wait_ || opType_ == c10d::OpType::BARRIER) {
         await_or_throw([this](int64_t ms) { return status(ms); }, timeout);
         throw_if_failed();

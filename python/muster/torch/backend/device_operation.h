@@ -15,7 +15,8 @@ Future future_on_device(c10d::Work &work, c10::Device device);
 class DeviceOperation : public Operation {
   public:
     DeviceOperation(int rank, const Request &request, std::shared_ptr<Group> group,
-                    std::shared_ptr<Backlog> backlog, bool is_alone);
+                    std::shared_ptr<Backlog> backlog, std::shared_ptr<const Identity> identity,
+                    bool is_alone);
 
     void start(const Request &request, Post post) override;
     bool poll() override;
@@ -42,8 +43,9 @@ class DeviceOperation : public Operation {
     void complete_result();
     void order_after(c10::Stream stream);
 
-    const c10::Stream stream_; // where it was posted
-    const bool is_alone_;      // in a group of one
+    const std::shared_ptr<const Identity> identity_; // null unless the program can wait for it
+    const c10::Stream stream_;                       // where it was posted
+    const bool is_alone_;                            // in a group of one
     const bool has_blocking_wait_;
     const std::thread::id poster_ = std::this_thread::get_id();
     bool has_missed_deadline_ = false; // only the poster uses it

@@ -36,6 +36,12 @@ void record_param_comms(const Identity &group, const Request &request,
     post();
 }
 
+void record_wait(const Identity &group, uint64_t number, bool is_transfer) {
+    RECORD_PARAM_COMMS(std::make_tuple(static_cast<int64_t>(number), is_transfer),
+                       std::make_tuple(group.name, group.description), group.rank, "wait", 0, 0,
+                       at::kByte, std::vector<int64_t>(), std::vector<int64_t>(), -1, -1, 1);
+}
+
 // PyTorch has no call that tells whether a profile has stopped, but it then clears this handle.
 struct Inspector : ProfilerStateBase {
     static bool is_recording(const ProfilerStateBase &profile) {

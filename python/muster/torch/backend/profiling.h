@@ -18,6 +18,9 @@ namespace muster_torch {
 void record_param_comms(const Identity &group, const Request &request,
                         c10::function_ref<void()> post);
 
+// The event by which PyTorch's tools pair a wait with its call.
+void record_wait(const Identity &group, uint64_t number, bool is_transfer);
+
 // Runs `post`, in a profile within an event that describes the call. The kernels that it launches
 // get that description too.
 template <typename Function>

@@ -88,13 +88,21 @@ int Backend::key_for(int peer, bool is_in_batch, std::unique_lock<std::mutex> &l
     if (is_eager_)
         return ALL_RANKS;
     // As in ProcessGroupNCCL, so that transfers and collectives hold each other up only as there.
-    if (settings_.has_group_lanes())
+    if (settings_.has_group_lanes() && !(is_in_batch && has_met_without_device_))
         return is_in_batch ? ALL_RANKS : peer;
     if (size_ == 2 && peer != rank_)
         return ALL_RANKS;
     if (!keys_by_peer_.contains(peer))
         keys_by_peer_.emplace(peer, choose_key_for(peer, lock));
     return keys_by_peer_[peer];
+}
+
+// ProcessGroupNCCL's barrier guesses a device and connects, after which a batch needs only its own
+// ranks. A wrong guess would tie this backend to the wrong device, so such batches go by pairs.
+void Backend::note_barrier_on_host() {
+    WithoutGil released;
+    std::lock_guard lock(mutex_);
+    has_met_without_device_ |= !device_groups_.contains(ALL_RANKS);
 }
 
 Backend::Route Backend::route_to(int peer, c10::Device device, bool is_in_batch) {
