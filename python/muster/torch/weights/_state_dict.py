@@ -49,8 +49,6 @@ class Facts(NamedTuple):
 # The fields of Facts for each tensor, in plain tuples, which are much faster to make.
 Signature = tuple[tuple[Any, ...], ...]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
 
 def _unwrap(value: object) -> tuple[torch.Tensor, Lengths | None, MeshPlace | Lengths | None]:
     """The local tensor and, unless that is all, the whole one's shape and its place in it."""
@@ -78,15 +76,13 @@ def survey(state_dict: StateDict) -> tuple[list[torch.Tensor], Signature]:
     first_users: dict[object, int] = {}
     for index, (name, value) in enumerate(state_dict.items()):
         try:
-            local, shape, place = (value, None, None) if type(value) in _PLAIN else _unwrap(value)
+            local, shape, place = _unwrap(value)
             address, size, strides = local.data_ptr(), local.shape, local.stride()
         except (TypeError, RuntimeError) as error:  # sparse and nested tensors lack one of those
             raise TypeError(f"{name!r} cannot be moved: {error}") from None
         is_dense = local.is_contiguous() and not (local.is_conj() or local.is_neg())
         layout = (size, strides, local.dtype, local.device, is_dense)
-        memory = first_users.setdefault(address, index) if address else index
-        if memory != index and signature[memory][3:-2] != layout:  # another view of that memory
-            memory = first_users.setdefault((address, layout), index)
+        memory = first_users.setdefault((address, layout), index) if address else index
         tensors.append(local)
         signature.append(
             (name, size if shape is None else shape, place, *layout, address != 0, memory)
