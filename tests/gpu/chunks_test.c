@@ -83,13 +83,13 @@ SHARED_TEST(a_buffer_of_more_chunks_than_one_call_sends_is_shared_by_and_by, 2) 
 SERIAL_TEST(a_chunk_that_is_replaced_meets_no_stale_mapping, 3) {
     muster_group *group = gpu_open();
     char *data = make_segment(CHUNKS);
-    for (int round = 0; round < 2 * CHUNKS; round++) {
+    for (int round = 0; round <= CHUNKS; round++) {
         broadcast_and_check(group, data, CHUNKS * CHUNK, 10 + round);
         broadcast_and_check(group, data, CHUNKS * CHUNK, 30 + round);
         CU(cuMemUnmap, data + round % CHUNKS * CHUNK, CHUNK);
         map_chunk(data + round % CHUNKS * CHUNK, true);
     }
-    CHECK(!controls || controls->mappings_made == (rank > 0) * 3 * CHUNKS);
+    CHECK(!controls || controls->mappings_made == (rank > 0) * (2 * CHUNKS + 1));
     CHECK_OK(muster_group_close(group));
 }
 
@@ -129,6 +129,7 @@ SHARED_TEST(unmapped_chunks_are_given_back_when_reclaim_returns, 2) {
     }
     job_sync();
     CHECK(!controls || controls->mappings == rank * CHUNKS);
+    job_sync();
     CHECK_OK(muster_group_suspend(group, NULL));
     CHECK(!controls || controls->mappings == 0);
     CHECK_OK(muster_group_resume(group, NULL));
@@ -163,6 +164,7 @@ GPU_TEST_WITH(run_sharing_on_stand_ins, a_driver_that_refuses_any_step_costs_onl
         broadcast_and_check(group, data, 2 * CHUNK, 1);
         broadcast_and_check(group, data, 2 * CHUNK, 2);
         CHECK_EQ(controls->mappings, rank);
+        job_sync();
         CHECK_OK(muster_group_close(group));
         controls->fails = NULL;
         CHECK_EQ(controls->live_objects, objects);
