@@ -51,7 +51,7 @@ def _print_host_times(samples: Samples, operations: list[str]) -> None:
     for operation, name in zip(operations, names, strict=True):
         ours, raw = host(operation, "muster", "plain"), host(operation, "nccl", "bare")
         grouped = host(operation, "nccl", "grouped")
-        print_target(f"{name}, muster auto / raw NCCL", ratio(ours, raw), "at most", 1.5, "x")
+        print_target(f"{name}, muster auto / raw NCCL", ratio(ours, raw), "at most", 1.15, "x")
         if operation == "stream":
             lead = ratio(host(operation, "torch", "nonblocking"), ours)
             print_target(f"{name}, PyTorch non-blocking / muster auto", lead, "at least", 5, "x")

@@ -54,6 +54,7 @@ def _print(samples: Samples, sizes: list[int]) -> None:
         (f"{size_text(large)} send", "stream", large),
         (f"{size_text(large)} all_reduce", "all_reduce", large),
         (f"{size_text(largest)} send", "stream", largest),
+        (f"{size_text(small)} send", "stream", small),
     ]
 
     def time(library: str, style: str, column: int) -> float | None:
@@ -65,14 +66,16 @@ def _print(samples: Samples, sizes: list[int]) -> None:
         return ratio(time(library, style, column), time("muster", "plain", column))
 
     titles = [title for title, _, _ in columns]
-    times = {title: [time(name, style, at) for at in range(5)] for title, name, style in ROWS}
+    times = {
+        title: [time(name, style, at) for at in range(len(columns))] for title, name, style in ROWS
+    }
     print_table([["us", *titles], *([title, *map(number, own)] for title, own in times.items())])
     rates = [
         [title, *(number(ratio(columns[at][2] / 1e3, own[at])) for at in (2, 3, 4))]
         for title, own in times.items()
     ]
-    print_table([["GB/s", *titles[2:]], *rates])
-    for column, target in ((0, 8), (2, 50), (3, 20)):
+    print_table([["GB/s", *titles[2:5]], *rates])
+    for column, target in ((0, 8), (2, 50), (3, 20), (5, 1)):
         what = f"{titles[column]}, speed over raw NCCL's"
         print_target(what, lead("nccl", "bare", column), "at least", target, "x")
     what = f"{titles[4]}, speed over a plain copy's"

@@ -18,7 +18,7 @@ CPU_MODEL = ["--width", "1024", "--layers", "32"]
 # An allocator's setting, and the most that muster may take over a plain copy.
 ALLOCATORS = {
     "default allocator": ("expandable_segments:False", 1.3),
-    "expandable segments": ("expandable_segments:True", 2.2),
+    "expandable segments": ("expandable_segments:True", 1.3),
 }
 
 Rows = dict[str, list[Record]]

@@ -144,7 +144,7 @@ class Suites(unittest.TestCase):
         narrow = ["--sizes", "8,128K,2M", "--peers", "nccl"]
         text, (run,) = compare("shared-gpu", *narrow, MUSTER_LOG="info", **libraries)
         self.assertIn("uses CUDA IPC", run["errors"])
-        self.assertEqual(text.count("(target:"), 4)
+        self.assertEqual(text.count("(target:"), 5)
         self.assertNotIn("not measured", text)
 
     def test_kill_start_and_idle(self):

@@ -72,6 +72,15 @@ ON_BOTH_TRANSPORTS(a_group_works_again, 3) {
 
 /* The ranks open them in different orders. A real NCCL keeps some memory for the process, so that
  * is taken before the count starts. */
+/* A real driver keeps half a megabyte for each stream that the process has had at once. */
+static void grow_pool_of_streams(void) {
+    mu_stream *streams[64];
+    for (size_t i = 0; i < MU_LENGTH(streams); i++)
+        CU(cuStreamCreateWithPriority, &streams[i], MU_CUDA_STREAM_NON_BLOCKING, 0);
+    for (size_t i = 0; i < MU_LENGTH(streams); i++)
+        CU(cuStreamDestroy_v2, streams[i]);
+}
+
 ON_BOTH_TRANSPORTS(twenty_suspended_groups_hold_under_a_tenth, 2) {
     enum { GROUPS = 20 };
     muster_group *groups[GROUPS];
@@ -79,6 +88,8 @@ ON_BOTH_TRANSPORTS(twenty_suspended_groups_hold_under_a_tenth, 2) {
     muster_group *world = gpu_open();
     CHECK_OK(muster_all_reduce(world, data, data, 1, MUSTER_U8, MUSTER_MAX, NULL));
     CHECK_OK(muster_group_suspend(world, NULL));
+    grow_pool_of_streams();
+    job_sync();
     size_t before = gpu_used_bytes();
     job_sync();
     for (int i = 0; i < GROUPS; i++) {

@@ -57,10 +57,10 @@ TIED_TO_STOCK = {"muster": _WORDS | _LOGGING, "replaced": _WORDS}
 if ranks.ON_GPU:
     _HANGS = ["test_monitored_barrier_allreduce_hang" + end for end in ("", "_wait_all_ranks")]
     _ON_GPU = dict.fromkeys(_HANGS, "it gets its timeout, but wants it in ProcessGroupNCCL's words")
-    _ON_GPU["test_ddp_model_diff_shape_across_ranks"] = (
-        "muster reports the broadcast that it leaves"
-    )
-    TIED_TO_STOCK = dict.fromkeys(OURS, _ON_GPU)
+    _LEFT = {
+        "test_ddp_model_diff_shape_across_ranks": "muster reports the broadcast that it leaves"
+    }
+    TIED_TO_STOCK = dict(zip(OURS, [_ON_GPU | _LEFT, _ON_GPU], strict=True))
 SAMPLE_STRIDE = 3
 
 

@@ -41,7 +41,7 @@ static bool may_share_launch(const mu_task *task) {
            task->op->bytes > mu_ipc_direct_bytes;
 }
 
-/* A launch costs the two streams about as long as copying 32 MiB. So a batch's large transfers
+/* A launch costs the two streams as long as copying tens of megabytes. So a batch's large transfers
  * share one, as far as they have been matched. The two ends need not choose the same. */
 void mu_ipc_choose_followers(mu_task *task) {
     const mu_lane *lane = task->lane;

@@ -46,13 +46,14 @@ int mu_channels_propose(const mu_lane *lane) {
 }
 
 void mu_channels_take(mu_lane *lane, int channels) {
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     const mu_gpu *gpu = lane->gpu;
     bool is_far = mu_segment_index_of(gpu->segment, lane->peer) < 0;
     int sms = is_far ? MU_MIN(channels, NETWORK_CHANNELS) : channels;
     int more = sms - lane->connection->taken_sms;
-    int before = atomic_fetch_add(taken_on(gpu), more);
+    int taken = *taken_on(gpu) += more;
     lane->connection->taken_sms = sms;
-    if (before <= gpu->cuda.sm_count && before + more > gpu->cuda.sm_count)
+    if (taken > gpu->cuda.sm_count && !atomic_flag_test_and_set(&has_warned))
         mu_log(MUSTER_LOG_WARN,
                "rank %d has more lanes than cuda:%d can run at once, so waiting transfers may keep "
                "others from starting; use MUSTER_GPU_LANES=group for so many peers",
