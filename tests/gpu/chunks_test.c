@@ -93,6 +93,26 @@ SERIAL_TEST(a_chunk_that_is_replaced_meets_no_stale_mapping, 3) {
     CHECK_OK(muster_group_close(group));
 }
 
+/* Servers give their memory away and map new memory at the same addresses, to keep their graphs. */
+SHARED_TEST(a_graph_outlives_the_chunks_that_it_was_captured_on, 2) {
+    muster_group *group = gpu_open();
+    char *data = make_segment(1);
+    mu_stream *stream = gpu_stream();
+    broadcast_and_check(group, data, CHUNK, 1);
+    broadcast_and_check(group, data, CHUNK, 2);
+    CU(cuStreamBeginCapture_v2, stream, 1);
+    CHECK_OK(muster_broadcast(group, data, CHUNK, MUSTER_U8, 0, MUSTER_CALL(.stream = stream)));
+    mu_cuda_exec *graph = gpu_end_capture(stream);
+    CU(cuMemUnmap, data, CHUNK);
+    map_chunk(data, true);
+    gpu_fill(data, CHUNK, rank == 0 ? 3 : 0);
+    CU(cuGraphLaunch, graph, stream);
+    CU(cuStreamSynchronize, stream);
+    CHECK(gpu_holds(data, CHUNK, 3));
+    CU(cuGraphExecDestroy, graph);
+    CHECK_OK(muster_group_close(group));
+}
+
 SHARED_TEST(the_kernel_reduces_out_of_chunks, 3) {
     enum { COUNT = 3 * CHUNK / sizeof(int32_t) };
     muster_group *group = gpu_open();

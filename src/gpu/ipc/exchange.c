@@ -80,9 +80,11 @@ static muster_status make_offer(exchange *x) {
     }
     if (!x->readers || plan->meets)
         return MUSTER_OK;
-    bool direct = !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
-                  mu_export(x->team->ipc->exporter, plan->in, plan->in_bytes,
-                            ranks_of(x->team, x->readers), &offer->place);
+    /* A graph would keep the readers' mappings of chunks that its owner may replace. */
+    uint32_t readers = x->captured ? 0 : ranks_of(x->team, x->readers);
+    bool direct =
+        !plan->overwrites_input && plan->in_bytes > mu_ipc_direct_bytes &&
+        mu_export(x->team->ipc->exporter, plan->in, plan->in_bytes, readers, &offer->place);
     offer->is_ready = direct && plan->has_previous && !is_of_all(x->team);
     return direct ? MUSTER_OK : offer_staging(x, offer);
 }

@@ -260,7 +260,8 @@ static bool offer(mu_exporter *exporter, const void *data, size_t bytes, uint32_
                   bool is_staging, mu_ipc_place *place) {
     const mu_ipc *ipc = exporter->ipc;
     memory found;
-    if (!look_up(ipc->cuda, data, &found) || !can_export(ipc->cuda, &found, data, bytes))
+    if (!look_up(ipc->cuda, data, &found) || !can_export(ipc->cuda, &found, data, bytes) ||
+        (is_chunk(&found) && !readers))
         return false;
     mu_lock_take(&exporter->lock);
     bool is_offered = found.has_ipc_handle

@@ -278,7 +278,8 @@ void mu_chunk_unmap(const mu_cuda *cuda, mu_mirror *mirror, void *base, size_t b
 
 /* Freed with free(). */
 mu_exporter *mu_exporter_create(mu_ipc *ipc);
-/* False if those ranks, a bit for each, cannot read the memory as it is, or not yet. */
+/* False if those ranks, a bit for each, cannot read the memory as it is, or not yet. With none
+ * named, it takes no virtual memory. */
 bool mu_export(mu_exporter *exporter, const void *data, size_t bytes, uint32_t readers,
                mu_ipc_place *place);
 /* Allocates it first if need be. It may use slots that are kept from the caller's buffers. */
