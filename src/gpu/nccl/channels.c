@@ -51,7 +51,7 @@ void mu_channels_take(mu_lane *lane, int channels) {
     bool is_far = mu_segment_index_of(gpu->segment, lane->peer) < 0;
     int sms = is_far ? MU_MIN(channels, NETWORK_CHANNELS) : channels;
     int more = sms - lane->connection->taken_sms;
-    int taken = *taken_on(gpu) += more;
+    int taken = atomic_fetch_add(taken_on(gpu), more) + more;
     lane->connection->taken_sms = sms;
     if (taken > gpu->cuda.sm_count && !atomic_flag_test_and_set(&has_warned))
         mu_log(MUSTER_LOG_WARN,
