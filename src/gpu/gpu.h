@@ -5,6 +5,7 @@
 #ifndef MU_GPU_GPU_H
 #define MU_GPU_GPU_H
 
+#include "base/error.h"
 #include "health/health.h"
 #include "store/rendezvous.h"
 
@@ -40,6 +41,12 @@ void mu_gpu_stop(mu_gpu *gpu, int64_t deadline);
 muster_status mu_gpu_close(mu_gpu *gpu, bool hurries, int64_t deadline);
 /* When the ledger's last reference goes. */
 void mu_gpu_destroy(mu_gpu *gpu);
+
+/* The error of a call with a factor, wherever NCCL does not move its data. */
+static inline muster_status mu_refuse_factor(void) {
+    return mu_error(MUSTER_ERR_UNSUPPORTED,
+                    "only NCCL applies a factor; multiply the input beforehand");
+}
 
 /* Posting takes three steps. `op` is a pooled operation or a parent of several, and the caller
  * holds a reference throughout.

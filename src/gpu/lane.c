@@ -29,6 +29,10 @@ bool mu_lane_has_room(const mu_lane *lane) {
     return lane->in_flight_count < mu_most_in_flight && !is_overtaking(lane);
 }
 
+bool mu_lane_has_graphs(const mu_lane *lane) {
+    return !mu_list_empty(&lane->graphs) || lane->admitting > 0;
+}
+
 void mu_lane_leave(mu_lane *lane) {
     lane->busy = false;
     if (!mu_list_empty(&lane->queue) || lane->chore || lane->gpu->stopping)
@@ -74,8 +78,7 @@ bool mu_lane_await_idle(mu_lane *lane, int64_t deadline) {
 /* A graph may be replaying, and a network adapter may be writing to registered memory. */
 static bool has_only_tasks(mu_lane *lane) {
     mu_ledger_lock(lane->gpu->ledger);
-    bool only = !lane->has_stray_work && mu_list_empty(&lane->graphs) && lane->admitting == 0 &&
-                lane->gpu->registered == 0;
+    bool only = !lane->has_stray_work && !mu_lane_has_graphs(lane) && lane->gpu->registered == 0;
     mu_ledger_unlock(lane->gpu->ledger);
     return only;
 }

@@ -16,6 +16,8 @@ void mu_lane_wake(mu_lane *lane);
 void mu_lane_sleep(mu_lane *lane, int64_t deadline);
 /* Whether a task may be queued behind those in flight. */
 bool mu_lane_has_room(const mu_lane *lane);
+/* Counts one that a thread may be about to add. */
+bool mu_lane_has_graphs(const mu_lane *lane);
 /* Clears `busy`. */
 void mu_lane_leave(mu_lane *lane);
 /* Drops the lock meanwhile: asks the transport for errors, if that is due and safe. */

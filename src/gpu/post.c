@@ -29,8 +29,7 @@ static int direction(const mu_op *transfer) {
 static muster_status ask(const mu_transport *transport, mu_gpu *gpu, const mu_op *entry) {
     if ((entry->signature.flags & MU_HAS_FACTOR) &&
         (!transport->applies_factors || gpu->ledger->size == 1))
-        return mu_error(MUSTER_ERR_UNSUPPORTED,
-                        "only NCCL applies a factor; multiply the input beforehand");
+        return mu_refuse_factor();
     return transport->check ? transport->check(gpu, &entry->signature) : MUSTER_OK;
 }
 

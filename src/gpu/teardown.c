@@ -49,21 +49,17 @@ static void cancel_splits(mu_lane *lane) {
     mu_ledger_unlock(ledger);
 }
 
-static bool has_graphs(const mu_lane *lane) {
-    return !mu_list_empty(&lane->graphs) || lane->admitting > 0;
-}
-
 /* Programs often leave their graphs to the end of the process, so that ends the wait. */
 static bool await_graphs(mu_lane *lane) {
     mu_ledger_lock(lane->gpu->ledger);
     mu_tasks_drop_all(&lane->queue);
     mu_tasks_drop_all(&lane->in_flight);
     mu_graphs_watch(lane);
-    while (has_graphs(lane) && !mu_exit_has_begun()) {
+    while (mu_lane_has_graphs(lane) && !mu_exit_has_begun()) {
         mu_lane_sleep(lane, mu_now() + MU_WATCH_NS);
         mu_graphs_watch(lane);
     }
-    bool gone = !has_graphs(lane);
+    bool gone = !mu_lane_has_graphs(lane);
     mu_ledger_unlock(lane->gpu->ledger);
     return gone;
 }

@@ -115,8 +115,7 @@ static MU_NEVER_INLINE muster_status read_factor(const muster_call *call, mu_op 
     MU_REFUSE_IF((uintptr_t)call->factor % dtype->alignment, "the factor is not aligned for %s",
                  dtype->name);
     if (!mu_op_on_device(op))
-        return mu_error(MUSTER_ERR_UNSUPPORTED,
-                        "only NCCL applies a factor; multiply the input beforehand");
+        return mu_refuse_factor();
     signature->flags |= MU_HAS_FACTOR;
     op->device.factor_is_on_device = call->flags & MUSTER_FACTOR_ON_DEVICE;
     if (op->device.factor_is_on_device)

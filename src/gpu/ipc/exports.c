@@ -91,15 +91,15 @@ static bool is_freed(const mu_cuda *cuda, const entry *known) {
     return handle != known->driver_id;
 }
 
-/* Returns how many are left. */
-static uint32_t withdraw_freed(mu_exporter *exporter) {
-    uint32_t left = 0;
+/* Returns whether any is left. */
+static bool withdraw_freed(mu_exporter *exporter) {
+    bool any_left = false;
     for (uint32_t slot = 0; slot < exporter->slots_used; slot++) {
         if (exporter->shared->ids[slot] && is_freed(exporter->ipc->cuda, &exporter->entries[slot]))
             withdraw(exporter, slot);
-        left += exporter->shared->ids[slot] != 0;
+        any_left |= exporter->shared->ids[slot] != 0;
     }
-    return left;
+    return any_left;
 }
 
 /* Buffers tend to come in the order in which they came before. */
@@ -297,7 +297,7 @@ muster_status mu_export_staging(mu_exporter *exporter, mu_staging *staging, size
 
 bool mu_exports_withdraw_freed(mu_exporter *exporter) {
     mu_lock_take(&exporter->lock);
-    bool any_left = withdraw_freed(exporter) > 0;
+    bool any_left = withdraw_freed(exporter);
     mu_lock_drop(&exporter->lock);
     return any_left;
 }
