@@ -76,7 +76,8 @@ endfunction()
 set(MUSTER_OLD_NCCL "" CACHE FILEPATH "libnccl.so.2 of NCCL 2.22.3, for tests on a real GPU")
 set(in_full TEST_TRANSFERS=10000 TEST_FIRST_CONTACTS=100)
 foreach(program transfers collectives model faults graphs chaos shared shared_faults shared_model
-                shared_wrap small_sends release buffers idle lanes factors block_lists chunks suspend suspend_faults)
+                shared_wrap small_sends release buffers idle lanes factors block_lists chunks
+                suspend suspend_faults)
   add_real_test(${program} ${program})
 endforeach()
 # It measures the memory of the whole GPU.

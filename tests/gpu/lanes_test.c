@@ -144,8 +144,8 @@ TEST(a_transfer_never_gets_a_collectives_data_across_machines) {
     gpu_run_on_machines(2, cross_a_transfer_and_an_all_to_all);
 }
 
-/* The gather's block goes from rank 1 to rank 0, and the transfer the other way. */
-/* A real NCCL need not buffer the send. */
+/* The gather's block goes from rank 1 to rank 0, and the transfer the other way. A real NCCL need
+ * not buffer the send. */
 GPU_TEST_WITH(gpu_run_on_stand_ins, a_transfer_may_cross_a_collective_that_uses_another_connection,
               2) {
     int32_t *blocks = gpu_copy_of((int32_t[4]){5 + rank}, 4 * sizeof(int32_t));

@@ -70,8 +70,6 @@ ON_BOTH_TRANSPORTS(a_group_works_again, 3) {
     CHECK_OK(muster_group_close(group));
 }
 
-/* The ranks open them in different orders. A real NCCL keeps some memory for the process, so that
- * is taken before the count starts. */
 /* A real driver keeps half a megabyte for each stream that the process has had at once. */
 static void grow_pool_of_streams(void) {
     mu_stream *streams[64];
@@ -81,6 +79,8 @@ static void grow_pool_of_streams(void) {
         CU(cuStreamDestroy_v2, streams[i]);
 }
 
+/* The ranks open them in different orders. A real NCCL keeps some memory for the process, so that
+ * is taken before the count starts. */
 ON_BOTH_TRANSPORTS(twenty_suspended_groups_hold_under_a_tenth, 2) {
     enum { GROUPS = 20 };
     muster_group *groups[GROUPS];

@@ -1,7 +1,7 @@
 """Loads PyTorch's distributed suite so that its ranks share one GPU.
 
-The suite takes a rank's number for that of its GPU. Here such uses become 0, and nothing else
-changes.
+The suite takes a rank's number for that of its GPU. Here such uses become 0, and it is told
+that there is a GPU for each rank.
 """
 
 import importlib.util
