@@ -54,7 +54,7 @@ def await_progress(launcher, last_step):
     launcher.await_all("step", len(launcher.events), step=min(reached + 2, last_step))
 
 
-def soak(faults, seed, is_sharded=False, transport=None, freezes=0.2):
+def soak(faults, seed, is_sharded=False, transport=None, freezes=0.2, is_verbose=False):
     """Returns how many faults there were of each kind, and how many states were compared."""
     chance, counts = random.Random(seed), collections.Counter()
     setting = {"steps": faults * STEPS_FOR_EACH_FAULT + 4, "is_sharded": is_sharded}
@@ -73,6 +73,8 @@ def soak(faults, seed, is_sharded=False, transport=None, freezes=0.2):
                 (kind,) = chance.choices(list(kinds), list(kinds.values()))
                 strike(launcher, victim, kind)
                 counts[kind] += 1
+                if is_verbose:
+                    print(f"fault {counts.total()}: {kind}, rank {victim}", flush=True)
             await_progress(launcher, setting["steps"] - 1)
         Soak.is_calm.value = 1
         launcher.await_end(setting["steps"])
@@ -94,5 +96,7 @@ if __name__ == "__main__":
         sys.path.append(str(ranks.ROOT / "tests" / "launch"))
         importlib.import_module("interop").keep_to_loopback()
     print(f"seed {given.seed}", flush=True)
-    counts, compared = soak(given.faults, given.seed, given.sharded, given.transport)
+    counts, compared = soak(
+        given.faults, given.seed, given.sharded, given.transport, is_verbose=True
+    )
     print(f"survived {counts}; {compared} states were compared, and all agree")
