@@ -46,21 +46,25 @@ static void plan_chunks(mu_shm_coll *coll, size_t longest, size_t regions, size_
     coll->put_bytes = coll->chunk * coll->element_size * regions;
 }
 
-/* In a slot with a region for each other rank: where `writer` puts what is for `reader`. */
-static size_t region_of(const mu_shm_coll *coll, int writer, int reader) {
-    return (size_t)(reader - (reader > writer)) * coll->chunk * coll->element_size;
+/* What `writer` puts for `reader` alone. A slot has a region for each other rank. */
+static char *region_of(const mu_shm_coll *coll, int writer, int reader, int back) {
+    bool swapped = mu_shm_coll_is_swapped(coll, MU_FOR_INPUTS, back);
+    int owner = swapped ? reader : writer;
+    int other = swapped ? writer : reader;
+    return mu_shm_coll_place(coll, owner, back) +
+           (size_t)(other - (other > owner)) * coll->chunk * coll->element_size;
 }
 
-static void put_for_others(mu_shm_coll *coll, char *slot, size_t step) {
-    for (int index = 0; index < coll->count; index++) {
-        if (index != coll->index)
-            put_piece(coll, slot + region_of(coll, coll->index, index), coll->op->in,
-                      piece_of(coll, mu_op_in_block(coll->op, index), step));
+static void put_for_others(mu_shm_coll *coll, size_t step) {
+    for (int distance = 1; distance < coll->count; distance++) {
+        int index = neighbour(coll, distance);
+        put_piece(coll, region_of(coll, coll->index, index, 0), coll->op->in,
+                  piece_of(coll, mu_op_in_block(coll->op, index), step));
     }
 }
 
 static const char *put_for_me(const mu_shm_coll *coll, int writer, int back) {
-    return mu_shm_coll_slot(coll, writer, back) + region_of(coll, writer, coll->index);
+    return region_of(coll, writer, coll->index, back);
 }
 
 /* Makes the sources `own` and what the others put for this rank. */
@@ -74,10 +78,6 @@ static void gather_regions(const mu_shm_coll *coll, mu_block own, int back) {
 
 static void plan_nothing(mu_shm_coll *coll) {
     plan_chunks(coll, 0, 1, STEP_BYTES);
-}
-
-static void take_nothing(mu_shm_coll *coll) {
-    (void)coll;
 }
 
 /* ---- One block from each rank that has one: broadcast, the gathers, small reductions ---- */
@@ -97,16 +97,16 @@ static mu_block own_piece(const mu_shm_coll *coll) {
     return lone_piece_of(coll, mu_op_in_block(coll->op, coll->index), coll->step);
 }
 
-static void put_own_block(mu_shm_coll *coll, char *slot) {
+static void put_own_block(mu_shm_coll *coll) {
     const mu_kind_info *kind = &mu_kinds[coll->op->signature.kind];
     bool only_reader = kind->out.root_only && is_root(coll);
     if (coll->count > 1 && !only_reader && (!kind->in.root_only || is_root(coll)))
-        put_piece(coll, slot, coll->op->in, own_piece(coll));
+        put_piece(coll, mu_shm_coll_slot(coll, coll->index), coll->op->in, own_piece(coll));
 }
 
 static void take_broadcast(mu_shm_coll *coll) {
     if (!is_root(coll))
-        take_piece(coll, own_piece(coll), mu_shm_coll_slot(coll, coll->op->signature.root, 0));
+        take_piece(coll, own_piece(coll), mu_shm_coll_slot(coll, coll->op->signature.root));
 }
 
 static void take_gathered(mu_shm_coll *coll) {
@@ -116,7 +116,7 @@ static void take_gathered(mu_shm_coll *coll) {
         if (distance == 0)
             keep_piece(coll, own_piece(coll), piece);
         else
-            take_piece(coll, piece, mu_shm_coll_slot(coll, index, 0));
+            take_piece(coll, piece, mu_shm_coll_slot(coll, index));
     }
 }
 
@@ -126,7 +126,7 @@ static void take_reduced_whole(mu_shm_coll *coll) {
         return;
     for (int index = 0; index < coll->count; index++)
         coll->sources[index] =
-            index == coll->index ? coll->op->in + piece.start : mu_shm_coll_slot(coll, index, 0);
+            index == coll->index ? coll->op->in + piece.start : mu_shm_coll_slot(coll, index);
     reduce_sources(coll, coll->count, piece.count, coll->op->out + piece.start, NULL,
                    streams_output(coll));
 }
@@ -137,7 +137,7 @@ static void take_scanned(mu_shm_coll *coll) {
     if (piece.count == 0 || count == 0)
         return;
     for (int index = 0; index < count; index++)
-        coll->sources[index] = mu_shm_coll_slot(coll, index, 0);
+        coll->sources[index] = mu_shm_coll_slot(coll, index);
     coll->sources[coll->index] = coll->op->in + piece.start;
     reduce_sources(coll, count, piece.count, coll->op->out + piece.start, NULL,
                    streams_output(coll));
@@ -149,9 +149,9 @@ static void plan_block_per_rank(mu_shm_coll *coll) {
     plan_chunks(coll, longest_block(coll), coll->count - 1, STEP_BYTES);
 }
 
-static void put_block_per_rank(mu_shm_coll *coll, char *slot) {
+static void put_block_per_rank(mu_shm_coll *coll) {
     if (coll->op->signature.kind != MU_SCATTER || is_root(coll))
-        put_for_others(coll, slot, coll->step);
+        put_for_others(coll, coll->step);
 }
 
 static void take_scattered(mu_shm_coll *coll) {
@@ -197,10 +197,10 @@ static void plan_counts(mu_shm_coll *coll) {
     coll->put_bytes = (coll->count + 1) * sizeof(size_t);
 }
 
-static void put_counts_or_blocks(mu_shm_coll *coll, char *slot) {
-    size_t *counts = (size_t *)(void *)slot;
+static void put_counts_or_blocks(mu_shm_coll *coll) {
+    size_t *counts = (size_t *)(void *)mu_shm_coll_slot(coll, coll->index);
     if (coll->step > 0) {
-        put_for_others(coll, slot, coll->step - 1);
+        put_for_others(coll, coll->step - 1);
         return;
     }
     for (int index = 0; index < coll->count; index++)
@@ -215,7 +215,7 @@ static void take_counts_or_blocks(mu_shm_coll *coll) {
         return;
     }
     for (int index = 0; index < coll->count; index++) {
-        const size_t *counts = (const size_t *)(void *)mu_shm_coll_slot(coll, index, 0);
+        const size_t *counts = (const size_t *)(void *)mu_shm_coll_slot(coll, index);
         mu_signature sent = coll->op->signature;
         mu_signature expected = sent;
         sent.count = counts[coll->index];
@@ -251,7 +251,7 @@ static mu_block slice_piece(const mu_shm_coll *coll, int index, size_t step) {
 
 static char *result_of(const mu_shm_coll *coll, int index) {
     size_t regions_before = coll->way == MU_IN_PLACE ? 0 : coll->count - 1;
-    return mu_shm_coll_slot_for(coll, MU_FOR_RESULTS, index, 0) +
+    return mu_shm_coll_slot_for(coll, MU_FOR_RESULTS, index) +
            regions_before * coll->chunk * coll->element_size;
 }
 
@@ -275,7 +275,7 @@ static void reduce_own_slice(mu_shm_coll *coll, mu_block own, char *result) {
         reduce_sources(coll, coll->count, own.count, out, result, streams_output(coll));
 }
 
-static void put_sliced(mu_shm_coll *coll, char *slot) {
+static void put_sliced(mu_shm_coll *coll) {
     mu_block own =
         coll->step > 0 ? slice_piece(coll, coll->index, coll->step - 1) : (mu_block){0, 0};
     if (own.count > 0)
@@ -284,10 +284,10 @@ static void put_sliced(mu_shm_coll *coll, char *slot) {
         coll->stuck |= !mu_views_read_is_good(coll->views);
         return;
     }
-    for (int index = 0; index < coll->count; index++) {
-        if (index != coll->index)
-            put_piece(coll, slot + region_of(coll, coll->index, index), coll->op->in,
-                      slice_piece(coll, index, coll->step));
+    for (int distance = 1; distance < coll->count; distance++) {
+        int index = neighbour(coll, distance);
+        put_piece(coll, region_of(coll, coll->index, index, 0), coll->op->in,
+                  slice_piece(coll, index, coll->step));
     }
 }
 
@@ -300,7 +300,7 @@ static void take_sliced(mu_shm_coll *coll) {
     }
 }
 
-static const mu_algorithm signatures = {plan_nothing, put_nothing, take_nothing, SIZE_MAX};
+static const mu_algorithm signatures = {plan_nothing, do_nothing, do_nothing, SIZE_MAX};
 const mu_algorithm mu_sliced_reduction = {plan_sliced, put_sliced, take_sliced, 0};
 static const mu_algorithm counted = {plan_counts, put_counts_or_blocks, take_counts_or_blocks,
                                      SMALLEST_LENT};

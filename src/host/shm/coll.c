@@ -56,10 +56,10 @@ static void swap_slots(mu_shm_coll *coll) {
 }
 
 static void put_step(mu_shm_coll *coll) {
-    if (coll->put_bytes > MU_ROUND_INLINE && coll->count == 2)
+    if (!mu_shm_coll_puts_in_cell(coll))
         swap_slots(coll);
     if (MU_LIKELY(coll->way != MU_UNDECIDED) || !mu_lending_offer(coll))
-        coll->algorithm->put(coll, mu_shm_coll_slot(coll, coll->index, 0));
+        coll->algorithm->put(coll);
     if (MU_LIKELY(!coll->stuck))
         publish(coll, coll->blamed);
 }
@@ -125,7 +125,7 @@ static bool all_have_arrived(mu_shm_coll *coll) {
 
 static bool is_broadcast_in_cell(const mu_shm_coll *coll) {
     const mu_op *op = coll->op;
-    return op->signature.kind == MU_BROADCAST && coll->put_bytes <= MU_ROUND_INLINE &&
+    return op->signature.kind == MU_BROADCAST && mu_shm_coll_puts_in_cell(coll) &&
            op == coll->blamed && op->ledger->size == coll->count && !mu_op_on_device(op);
 }
 

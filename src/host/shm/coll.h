@@ -18,7 +18,7 @@ typedef struct mu_shm_coll mu_shm_coll;
 typedef struct mu_algorithm {
     /* Sets `steps`, `chunk`, `longest` and `put_bytes`. */
     void (*plan)(mu_shm_coll *coll);
-    void (*put)(mu_shm_coll *coll, char *slot);
+    void (*put)(mu_shm_coll *coll);
     void (*take)(mu_shm_coll *coll);
     size_t lends_from; /* so many bytes in a block; see lending.c */
 } mu_algorithm;
@@ -36,8 +36,8 @@ struct mu_shm_coll {
     uint64_t rounds_done;
     int rounds_unchecked; /* the latest of those done, which this rank left without waiting */
     uint64_t slot_turn;
-    /* Two ranks swap a slot before each use, so that each writes the lines that it has read last.
-     */
+    /* Before each use, two ranks swap the places where each puts data for the other alone. So a
+     * rank writes the lines that it has read last, and which are in its own cache. */
     bool swapped[2][2]; /* by turn and by use */
     mu_handover handover;
     int arrived; /* ranks seen so far in the round after `rounds_done` */
@@ -82,22 +82,36 @@ bool mu_shm_coll_advance(mu_shm_coll *coll);
  * at their cells, whose misses then overlap ours. It must come before the lock is dropped. */
 void mu_shm_coll_notify(mu_shm_coll *coll);
 
-static inline char *mu_shm_coll_slot_for(const mu_shm_coll *coll, mu_slot_use use, int index,
-                                         int back) {
-    uint64_t turn = coll->slot_turn - back;
-    return mu_segment_slot(coll->segment, index ^ coll->swapped[turn % 2][use], turn);
-}
-
-/* For algorithms: what the rank at `index` put in the step `back` steps before this one. */
-static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index, int back) {
-    uint64_t round = coll->rounds_done + 1 - back;
-    if (coll->put_bytes <= MU_ROUND_INLINE)
-        return mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS].payload;
-    return mu_shm_coll_slot_for(coll, MU_FOR_INPUTS, index, back);
-}
-
 static inline mu_round_cell *mu_shm_coll_cell(const mu_shm_coll *coll, int index, uint64_t round) {
     return &mu_segment_head(coll->segment, index)->rounds[round % MU_ROUND_CELLS];
+}
+
+/* ---- For algorithms. `back` counts steps before this one ---- */
+
+static inline bool mu_shm_coll_puts_in_cell(const mu_shm_coll *coll) {
+    return coll->put_bytes <= MU_ROUND_INLINE;
+}
+
+static inline bool mu_shm_coll_is_swapped(const mu_shm_coll *coll, mu_slot_use use, int back) {
+    return !mu_shm_coll_puts_in_cell(coll) && coll->swapped[(coll->slot_turn - back) % 2][use];
+}
+
+/* The cell or the slot that belongs to the rank at `index`. */
+static inline char *mu_shm_coll_place(const mu_shm_coll *coll, int index, int back) {
+    if (mu_shm_coll_puts_in_cell(coll))
+        return mu_shm_coll_cell(coll, index, coll->rounds_done + 1 - back)->payload;
+    return mu_segment_slot(coll->segment, index, coll->slot_turn - back);
+}
+
+/* What the rank at `index` puts for all the others. Only in a group of two is that for one alone.
+ */
+static inline char *mu_shm_coll_slot_for(const mu_shm_coll *coll, mu_slot_use use, int index) {
+    return mu_shm_coll_place(coll,
+                             index ^ (coll->count == 2 && mu_shm_coll_is_swapped(coll, use, 0)), 0);
+}
+
+static inline char *mu_shm_coll_slot(const mu_shm_coll *coll, int index) {
+    return mu_shm_coll_slot_for(coll, MU_FOR_INPUTS, index);
 }
 
 /* ---- lending.c ---- */

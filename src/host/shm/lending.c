@@ -121,7 +121,7 @@ static void plan_lent(mu_shm_coll *coll) {
     coll->steps = coll->first_step + divide_up(coll->longest, coll->chunk) + 1;
 }
 
-static const mu_algorithm in_place = {plan_lent, put_nothing, take_lent, 0};
+static const mu_algorithm in_place = {plan_lent, do_nothing, take_lent, 0};
 
 bool mu_lending_decide(mu_shm_coll *coll) {
     bool any_lends = false;

@@ -60,8 +60,8 @@ static inline void reduce_sources(const mu_shm_coll *coll, int count, size_t byt
     mu_reducer_for(coll->op->signature.dtype, coll->op->signature.op)(&reduction);
 }
 
-static inline void put_nothing(mu_shm_coll *coll, char *slot) {
-    (void)coll, (void)slot;
+static inline void do_nothing(mu_shm_coll *coll) {
+    (void)coll;
 }
 
 #endif
