@@ -50,6 +50,12 @@ void mu_copy_streaming(void *to, const void *from, size_t bytes) {
     fence_streaming_stores();
 }
 
+void mu_copy_claiming(void *to, const void *from, size_t bytes) {
+    size_t tail = bytes - bytes % MU_CACHE_LINE;
+    mu_kernels_best()->claim_and_copy_lines(to, from, tail);
+    memcpy((char *)to + tail, (const char *)from + tail, bytes - tail);
+}
+
 static __attribute__((noinline)) void fold_long(const mu_reduction *reduction,
                                                 const mu_kernel *kernel, size_t bytes) {
     mu_reduction plan = *reduction;

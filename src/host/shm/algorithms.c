@@ -128,7 +128,7 @@ static void take_reduced_whole(mu_shm_coll *coll) {
         coll->sources[index] =
             index == coll->index ? coll->op->in + piece.start : mu_shm_coll_slot(coll, index);
     reduce_sources(coll, coll->count, piece.count, coll->op->out + piece.start, NULL,
-                   streams_output(coll));
+                   coll->streams_output);
 }
 
 static void take_scanned(mu_shm_coll *coll) {
@@ -140,7 +140,7 @@ static void take_scanned(mu_shm_coll *coll) {
         coll->sources[index] = mu_shm_coll_slot(coll, index);
     coll->sources[coll->index] = coll->op->in + piece.start;
     reduce_sources(coll, count, piece.count, coll->op->out + piece.start, NULL,
-                   streams_output(coll));
+                   coll->streams_output);
 }
 
 /* ---- A block for each rank: the scatters and all_to_all ---- */
@@ -171,7 +171,7 @@ static void take_reduced_block(mu_shm_coll *coll) {
     gather_regions(coll, own, 0);
     reduce_sources(coll, coll->count, own.count,
                    coll->op->out + lone_piece_of(coll, block, coll->step).start, NULL,
-                   streams_output(coll));
+                   coll->streams_output);
 }
 
 static void take_from_each(const mu_shm_coll *coll, size_t step) {
@@ -272,7 +272,7 @@ static void reduce_own_slice(mu_shm_coll *coll, mu_block own, char *result) {
     if (streams || !out)
         reduce_sources(coll, coll->count, own.count, result, out, streams);
     else
-        reduce_sources(coll, coll->count, own.count, out, result, streams_output(coll));
+        reduce_sources(coll, coll->count, own.count, out, result, coll->streams_output);
 }
 
 static void put_sliced(mu_shm_coll *coll) {

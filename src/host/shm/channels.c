@@ -170,7 +170,7 @@ static MU_NEVER_INLINE bool read_borrowed(channels *self) {
     mu_message *message = MU_CONTAINER(self->borrowed.next, mu_message, link);
     size_t bytes = MU_MIN(message->bytes - message->moved, BORROWED_PER_POLL);
     mu_copy_out(message->data + message->moved, message->lent + message->moved, bytes,
-                message->bytes);
+                message->bytes >= MU_STREAMING_BYTES);
     message->moved += bytes;
     if (message->moved < message->bytes)
         return true;
@@ -218,7 +218,8 @@ static bool write_chunks(channels *self, pair *peer) {
 
 static bool read_chunk(pair *peer, const void *payload, size_t bytes) {
     mu_message *message = first_stream(&peer->in);
-    mu_copy_out(message->data + message->moved, payload, bytes, message->bytes);
+    mu_copy_out(message->data + message->moved, payload, bytes,
+                message->bytes >= MU_STREAMING_BYTES);
     return count_moved(message, bytes);
 }
 

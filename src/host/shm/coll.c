@@ -64,13 +64,18 @@ static void put_step(mu_shm_coll *coll) {
         publish(coll, coll->blamed);
 }
 
+/* The lines are then in the cache, and streaming would only have to put them out. */
+static bool has_just_read_output(const mu_op *op) {
+    return op->in == op->out && op->signature.kind == MU_ALL_REDUCE;
+}
+
 void mu_shm_coll_start(mu_shm_coll *coll, const mu_op *op, const mu_op *blamed, size_t out_bytes) {
     coll->op = op;
     coll->blamed = blamed;
     coll->step = coll->first_step = 0;
     coll->way = MU_STAGED;
     coll->element_size = mu_op_element_size(op);
-    coll->out_bytes = out_bytes;
+    coll->streams_output = out_bytes >= MU_STREAMING_BYTES && !has_just_read_output(op);
     coll->algorithm = mu_algorithm_for(coll, op);
     coll->algorithm->plan(coll);
     mu_shm_coll_consider_lending(coll);

@@ -49,7 +49,7 @@ struct mu_shm_coll {
     const mu_op *blamed;
     const mu_algorithm *algorithm;
     size_t element_size;
-    size_t out_bytes;
+    bool streams_output;
     size_t step;
     size_t steps;
     size_t chunk;     /* elements of each block that one step moves */

@@ -36,9 +36,8 @@ static inline void mu_copy_in(mu_handover *handover, void *to, const void *from,
         memcpy(to, from, bytes);
 }
 
-/* A piece of an output of `whole_bytes`. */
-static inline void mu_copy_out(void *to, const void *from, size_t bytes, size_t whole_bytes) {
-    if (bytes > 0 && whole_bytes >= MU_STREAMING_BYTES)
+static inline void mu_copy_out(void *to, const void *from, size_t bytes, bool streaming) {
+    if (bytes > 0 && streaming)
         mu_copy_streaming(to, from, bytes);
     else if (bytes > 0)
         memcpy(to, from, bytes);

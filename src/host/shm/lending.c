@@ -83,7 +83,7 @@ static void reduce_lent(mu_shm_coll *coll) {
     for (int index = 0; index < count; index++)
         coll->sources[index] = lent_piece(coll, index);
     reduce_sources(coll, count, piece.count, coll->op->out + piece.start, NULL,
-                   streams_output(coll));
+                   coll->streams_output);
 }
 
 static void copy_lent(mu_shm_coll *coll) {

@@ -36,17 +36,13 @@ static inline mu_block lone_piece_of(const mu_shm_coll *coll, mu_block block, si
 
 static inline void take_piece(const mu_shm_coll *coll, mu_block piece, const char *from) {
     if (piece.count > 0 && coll->op->out + piece.start != from)
-        mu_copy_out(coll->op->out + piece.start, from, piece.count, coll->out_bytes);
+        mu_copy_out(coll->op->out + piece.start, from, piece.count, coll->streams_output);
 }
 
 /* The rank `distance` places on, so that the ranks do not all read the same one at once. */
 static inline int neighbour(const mu_shm_coll *coll, int distance) {
     int index = coll->index + distance;
     return index < coll->count ? index : index - coll->count;
-}
-
-static inline bool streams_output(const mu_shm_coll *coll) {
-    return coll->out_bytes >= MU_STREAMING_BYTES;
 }
 
 static inline void reduce_sources(const mu_shm_coll *coll, int count, size_t bytes, void *out,
