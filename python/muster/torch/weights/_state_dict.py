@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,24 +41,37 @@ class Facts(NamedTuple):
     strides: Lengths
     dtype: torch.dtype
     device: torch.device
-    is_dense: bool  # contiguous, and with no sign or conjugation left to apply
+    is_contiguous: bool
+    is_conj: bool  # these two: a conjugation or a sign is still to be applied
+    is_neg: bool
     has_address: bool
     memory: int
 
 
-# The fields of Facts for each tensor, in plain tuples, which are much faster to make.
+# A column for each field of Facts, since `map` makes those much faster than a loop makes rows.
 Signature = tuple[tuple[Any, ...], ...]
 
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+_LAYOUT: tuple[Callable[[torch.Tensor], object], ...] = (
+    operator.attrgetter("shape"),
+    torch.Tensor.stride,
+    operator.attrgetter("dtype"),
+    operator.attrgetter("device"),
+    torch.Tensor.is_contiguous,
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+)
 
-def _unwrap(value: object) -> tuple[torch.Tensor, Lengths | None, MeshPlace | Lengths | None]:
-    """The local tensor and, unless that is all, the whole one's shape and its place in it."""
+
+def _unwrap(value: object) -> tuple[torch.Tensor, Lengths, MeshPlace | Lengths | None]:
+    """The local tensor, the whole one's shape and, unless they are the same, its place in it."""
     if isinstance(value, DTensor):
         mesh = value.device_mesh
         found = mesh.get_coordinate()
         place = MeshPlace(value.placements, mesh.shape, None if found is None else tuple(found))
         return value.to_local(), value.shape, place
     if isinstance(value, torch.Tensor):
-        return value, None, None
+        return value, value.shape, None
     if not isinstance(value, Shard):
         raise TypeError(f"expected a tensor or a Shard, not {type(value).__name__}")
     if isinstance(value.tensor, DTensor) or not isinstance(value.tensor, torch.Tensor):
@@ -67,27 +80,40 @@ def _unwrap(value: object) -> tuple[torch.Tensor, Lengths | None, MeshPlace | Le
     return value.tensor, shape, offset
 
 
+def _first_users(addresses: tuple[int, ...], layout: Signature) -> tuple[int, ...]:
+    """For each tensor, the first that is the same view of the same memory."""
+    if len(set(addresses)) == len(addresses):
+        return tuple(range(len(addresses)))
+    firsts: dict[tuple[Any, ...], int] = {}
+    views = enumerate(zip(addresses, *layout, strict=True))
+    return tuple(firsts.setdefault(view, index) if view[0] else index for index, view in views)
+
+
+def _survey(state_dict: StateDict) -> tuple[Sequence[torch.Tensor], Signature]:
+    tensors: Sequence[Any] = tuple(state_dict.values())
+    shapes, places = None, (None,) * len(tensors)
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
+        tensors, shapes, places = zip(*map(_unwrap, tensors), strict=True)
+    addresses = tuple(map(torch.Tensor.data_ptr, tensors))
+    layout = tuple(tuple(map(read, tensors)) for read in _LAYOUT)
+    memory = (tuple(map(bool, addresses)), _first_users(addresses, layout))
+    return tensors, (tuple(state_dict), shapes or layout[0], places, *layout, *memory)
+
+
 @torch.no_grad()
-def survey(state_dict: StateDict) -> tuple[list[torch.Tensor], Signature]:
+def survey(state_dict: StateDict) -> tuple[Sequence[torch.Tensor], Signature]:
     """This rank's tensors and their signature. It runs in every call, so it checks little."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected a state dict, not {type(state_dict).__name__}")
-    tensors, signature = [], []
-    first_users: dict[object, int] = {}
-    for index, (name, value) in enumerate(state_dict.items()):
-        try:
-            local, shape, place = _unwrap(value)
-            address, size, strides = local.data_ptr(), local.shape, local.stride()
-        except (TypeError, RuntimeError) as error:  # sparse and nested tensors lack one of those
-            raise TypeError(f"{name!r} cannot be moved: {error}") from None
-        is_dense = local.is_contiguous() and not (local.is_conj() or local.is_neg())
-        layout = (size, strides, local.dtype, local.device, is_dense)
-        memory = first_users.setdefault((address, layout), index) if address else index
-        tensors.append(local)
-        signature.append(
-            (name, size if shape is None else shape, place, *layout, address != 0, memory)
-        )
-    return tensors, tuple(signature)
+    try:
+        return _survey(state_dict)
+    except (TypeError, RuntimeError):  # sparse and nested tensors lack an address or strides
+        for name, value in state_dict.items():
+            try:
+                _survey({name: value})
+            except (TypeError, RuntimeError) as error:
+                raise TypeError(f"{name!r} cannot be moved: {error}") from None
+        raise
 
 
 def _order_of_cuts(place: MeshPlace) -> list[int]:
@@ -157,10 +183,10 @@ def describe(
     signature: Signature, device: torch.device, cast: torch.dtype | None, *, is_written: bool
 ) -> list[Entry]:
     """The manifest, for a connection on `device` over which floating types travel as `cast`."""
-    if len(signature) > MOST_TENSORS:
-        raise ValueError(f"a state dict has at most {MOST_TENSORS} tensors, not {len(signature)}")
+    if (count := len(signature[0])) > MOST_TENSORS:
+        raise ValueError(f"a state dict has at most {MOST_TENSORS} tensors, not {count}")
     manifest = []
-    for facts in map(Facts._make, signature):
+    for facts in map(Facts, *signature):
         try:
             _check_limits(facts)
             if box := _box_of(facts):
@@ -168,6 +194,7 @@ def describe(
         except ValueError as error:
             raise ValueError(f"{facts.name!r:.200} cannot be moved: {error}") from None
         dtype = cast if cast and facts.dtype.is_floating_point else facts.dtype
-        is_direct = facts.is_dense and facts.device == device and facts.dtype == dtype
+        is_dense = facts.is_contiguous and not (facts.is_conj or facts.is_neg)
+        is_direct = is_dense and facts.device == device and facts.dtype == dtype
         manifest.append(Entry(facts.name, dtype, tuple(facts.shape), box, is_direct, facts.memory))
     return manifest
