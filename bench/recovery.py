@@ -81,6 +81,10 @@ class Rank:
         return min(end for end in self.ends if end > killed) - killed
 
     def run(self) -> None:
+        if os.environ.get("MUSTER_SPARE"):  # it has time to load the kernels of a step
+            self.model(self.inputs).square().mean().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         dist.init_process_group(
             "muster", device_id=self.device if self.given.device == "cuda" else None
         )
