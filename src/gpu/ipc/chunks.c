@@ -31,18 +31,10 @@ struct mu_mirror {
 
 /* ---- Parcels ---- */
 
-static muster_status open_descriptor(const mu_cuda *cuda, const mu_chunk *chunk, int *fd) {
-    uint64_t handle = 0;
-    MU_TRY(MU_CUDA(cuda, cuMemRetainAllocationHandle, &handle, chunk->reservation + chunk->offset));
-    muster_status status =
-        MU_CUDA(cuda, cuMemExportToShareableHandle, fd, handle, MU_CUDA_HANDLE_IS_DESCRIPTOR, 0);
-    cuda->cuMemRelease(handle);
-    return status;
-}
-
 static bool send_chunk(const mu_cuda *cuda, int parcel, const mu_chunk *chunk) {
     int fd = -1;
-    bool is_sent = open_descriptor(cuda, chunk, &fd) == MUSTER_OK &&
+    bool is_sent = MU_CUDA(cuda, cuMemExportToShareableHandle, &fd, chunk->handle,
+                           MU_CUDA_HANDLE_IS_DESCRIPTOR, 0) == MUSTER_OK &&
                    mu_socket_send(parcel, chunk, sizeof *chunk, 0, -1) &&
                    mu_unix_send_fd(parcel, fd);
     mu_fd_close(&fd);

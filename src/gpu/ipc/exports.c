@@ -204,6 +204,7 @@ static void note_chunk(walk *w, uint32_t slot) {
                                                   .reserved_bytes = w->reservation.bytes,
                                                   .offset = known->base - w->reservation.base,
                                                   .bytes = known->bytes,
+                                                  .handle = known->driver_id,
                                                   .id = shared->ids[slot],
                                                   .slot = slot};
 }

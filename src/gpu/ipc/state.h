@@ -256,7 +256,8 @@ typedef struct mu_chunk {
     size_t reserved_bytes;
     size_t offset;
     size_t bytes;
-    uint64_t id; /* these two are its export's */
+    uint64_t handle; /* the driver's, in that process too */
+    uint64_t id;     /* these two are its export's */
     uint64_t slot;
 } mu_chunk;
 
