@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from suites import crowds, faults, gpu, host, pytorch, shared_gpu, weights
+from suites import crowds, faults, gpu, gpu_memory, host, pytorch, shared_gpu, weights
 from suites.context import Context
 from suites.jobs import Journal
 from suites.machine import BENCH, PEERS, Machine
@@ -22,9 +22,10 @@ from suites.machine import BENCH, PEERS, Machine
 SUITES: dict[str, list[Callable[[Context], None]]] = {
     "host": [host.shared_memory],
     "tcp": [host.tcp],
-    "gpu": [gpu.speed, gpu.memory],
+    "gpu": [gpu.speed, gpu_memory.first_groups],
     "gpu-speed": [gpu.speed],
-    "gpu-memory": [gpu.memory],
+    "gpu-memory": [gpu_memory.first_groups],
+    "gpu-peers": [gpu_memory.many_peers],
     "pytorch": [pytorch.on_cpu],
     "pytorch-gpu": [pytorch.on_gpu],
     "shared-gpu": [shared_gpu.speed],

@@ -123,6 +123,7 @@ static int post(const bench_job *job, const bench_call *c, int type, int op) {
     case BENCH_ALL_GATHER:
         return nccl.ncclAllGather(c->in, c->out, c->count, type, comm, job->stream);
     case BENCH_ALL_TO_ALL:
+    case BENCH_EXCHANGE:
         return all_to_all(job, c, type);
     default:
         return LACKING;

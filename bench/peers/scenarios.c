@@ -13,7 +13,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { WARM_UP_CALLS = 10, VICTIM_PAUSE_MS = 100 };
+enum { WARM_UP_CALLS = 10, VICTIM_PAUSE_MS = 100, EXCHANGED_BYTES = 1 << 20 };
 
 /* In one write, since MPICH turns the buffer off and the ranks share the output. */
 static void print_event(const bench_job *job, const char *event, double value) {
@@ -103,17 +103,20 @@ static bench_status idle(bench_job *job, long ms) {
     return BENCH_OK;
 }
 
+static bench_status meet(bench_job *job, bench_job *meeting) {
+    return peer_pass_on(job, meeting,
+                        bench_muster.call(meeting, &(bench_call){.kind = BENCH_BARRIER}));
+}
+
 /* The barriers go over the CPU, and keep every rank still while the device is read. */
 static bench_status read_memory(bench_job *job, bench_job *meeting, const char *event) {
     size_t bytes = 0;
-    char token = 0;
-    for (int root = 0; root < job->size; root++)
-        BENCH_TRY(peer_share(job, meeting, &token, 1, root));
+    BENCH_TRY(meet(job, meeting));
     if (job->rank == 0) {
         BENCH_TRY(bench_cuda_used_bytes(job, &bytes));
         print_event(job, event, (double)bytes);
     }
-    return peer_share(job, meeting, &token, 1, 0);
+    return meet(job, meeting);
 }
 
 static bench_status transfer(bench_job *job, int from, int to) {
@@ -156,10 +159,74 @@ static bench_status memory(bench_job *job, long unused) {
     return status;
 }
 
+/* Until the last rank is through. */
+static bench_status print_time(bench_job *job, bench_job *meeting, const char *event,
+                               double began) {
+    BENCH_TRY(meet(job, meeting));
+    if (job->rank == 0)
+        print_event(job, event, bench_now() - began);
+    return BENCH_OK;
+}
+
+static bench_status exchange(bench_job *job, bench_job *meeting, bench_call *call,
+                             const char *event) {
+    for (int peer = 0; peer < job->size; peer++) {
+        int number = job->rank * job->size + peer;
+        BENCH_TRY(
+            bench_cuda_upload(job, (char *)call->in + peer * call->count, &number, sizeof number));
+    }
+    BENCH_TRY(meet(job, meeting));
+    double began = bench_now();
+    BENCH_TRY(job->library->call(job, call));
+    BENCH_TRY(bench_finish(job));
+    BENCH_TRY(print_time(job, meeting, event, began));
+    for (int peer = 0; peer < job->size; peer++) {
+        int number = -1;
+        char *block = (char *)call->out + peer * call->count;
+        BENCH_TRY(bench_cuda_download(job, &number, block, sizeof number));
+        if (number != peer * job->size + job->rank)
+            return bench_error(job, BENCH_WRONG, "the block from rank %d is wrong", peer);
+    }
+    return BENCH_OK;
+}
+
+static bench_status open_and_exchange(bench_job *job, bench_job *meeting, bench_call *call) {
+    BENCH_TRY(peer_open_gpu(job));
+    BENCH_TRY(bench_cuda_alloc(job, 2 * (size_t)job->size * EXCHANGED_BYTES, &call->in));
+    call->out = (char *)call->in + (size_t)job->size * EXCHANGED_BYTES;
+    bench_cuda_close(job);
+    BENCH_TRY(read_memory(job, meeting, "bytes before"));
+    double began = bench_now();
+    BENCH_TRY(job->library->open(job));
+    BENCH_TRY(print_time(job, meeting, "forming", began));
+    call->count = sizeof(double);
+    BENCH_TRY(exchange(job, meeting, call, "first exchange"));
+    call->count = EXCHANGED_BYTES;
+    BENCH_TRY(exchange(job, meeting, call, "next exchange"));
+    return read_memory(job, meeting, "bytes after");
+}
+
+/* What it costs for each rank to exchange data with all, as experts do. */
+static bench_status many_peers(bench_job *job, long unused) {
+    (void)unused;
+    bench_job meeting;
+    bench_call call = {.kind = BENCH_EXCHANGE, .dtype = MUSTER_U8};
+    job->name = "meeting";
+    bench_status status = peer_meet(job, &meeting);
+    job->name = "peers";
+    if (status == BENCH_OK)
+        status = open_and_exchange(job, &meeting, &call);
+    if (status == BENCH_OK)
+        bench_cuda_free(call.in);
+    bench_close(&meeting, status != BENCH_OK);
+    return status;
+}
+
 static const struct {
     const char *name;
     bench_status (*play)(bench_job *job, long argument);
-} scenarios[] = {{"start", start}, {"fault", fault}, {"idle", idle}, {"memory", memory}};
+} scenarios[] = {
+    {"start", start}, {"fault", fault}, {"idle", idle}, {"memory", memory}, {"peers", many_peers}};
 
 int peer_scenario(const bench_library *library, const char *program, int argc, char **argv) {
     for (size_t i = 0; argc >= 2 && i < sizeof scenarios / sizeof scenarios[0]; i++) {
@@ -171,7 +238,7 @@ int peer_scenario(const bench_library *library, const char *program, int argc, c
     }
     fprintf(stderr,
             "usage: %s scenario start DEVICE | fault DEVICE SIGNAL_NUMBER | idle DEVICE MS | "
-            "memory cuda\n",
+            "memory cuda | peers cuda\n",
             program);
     return CLI_EXIT_USAGE;
 }

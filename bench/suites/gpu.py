@@ -1,6 +1,4 @@
-"""GPU buffers: host time of a call, bandwidth, and memory."""
-
-from itertools import pairwise
+"""GPU buffers: host time of a call, and bandwidth."""
 
 from .context import Context
 from .jobs import Job
@@ -73,15 +71,11 @@ def _print_bandwidths(samples: Samples, operations: list[str], size: int) -> Non
         print_target(f"{operation}, muster auto / raw NCCL", share, "at least", 0.97, "x")
 
 
-def _has_gpu(context: Context, title: str) -> bool:
+def speed(context: Context) -> None:
     ranks = context.ranks or 2
     sharing = " on one GPU" if context.gpu_placement(ranks)[0].share_gpu else ""
-    print_heading(f"{title}, {ranks} ranks{sharing}")
-    return context.check_gpu()
-
-
-def speed(context: Context) -> None:
-    if not _has_gpu(context, "GPU calls"):
+    print_heading(f"GPU calls, {ranks} ranks{sharing}")
+    if not context.check_gpu():
         return
     operations = context.operations or ["stream", "all_reduce"]
     sizes = context.sizes or [SMALL, LARGE]
@@ -92,18 +86,3 @@ def speed(context: Context) -> None:
             _print_host_times(samples, operations)
         else:
             _print_bandwidths(samples, operations, size)
-
-
-def memory(context: Context) -> None:
-    if not _has_gpu(context, "GPU memory"):
-        return
-    placement, device = context.gpu_placement(context.ranks or 2)
-    sharers = placement.ranks if placement.share_gpu else 1
-    for library in context.machine.with_peers("nccl"):
-        job = context.machine.job(library, placement, ["scenario", "memory", device])
-        steps = context.journal.run(library, job, 20).records
-        rows = [[f"{library}, added for each rank by", "MiB"]]
-        for before, after in pairwise(steps):
-            added = (after["value"] - before["value"]) / sharers / 2**20
-            rows.append([after["event"], f"{added:.0f}"])
-        print_table(rows)

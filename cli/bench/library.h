@@ -17,7 +17,8 @@ typedef enum bench_kind {
     BENCH_ALL_GATHER,
     BENCH_GATHER,
     BENCH_SCATTER,
-    BENCH_ALL_TO_ALL
+    BENCH_ALL_TO_ALL,
+    BENCH_EXCHANGE /* the same, as one batch of transfers */
 } bench_kind;
 
 /* The arguments of one call, with muster.h's meanings. A broadcast's data is `out`. */

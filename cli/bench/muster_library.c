@@ -3,6 +3,7 @@
 #include "bench/library.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { STYLE_PLAIN, STYLE_HANDLE };
 
@@ -33,6 +34,22 @@ static bench_status open_group(bench_job *job) {
     return ordinal < 0 ? BENCH_OK : bench_cuda_open(job, ordinal);
 }
 
+static muster_status post_exchange(muster_group *group, const bench_call *c,
+                                   const muster_call *how) {
+    int size = muster_group_size(group);
+    size_t block = c->count * muster_dtype_size(c->dtype);
+    muster_transfer *all = calloc(2 * (size_t)size, sizeof *all);
+    for (int peer = 0; all && peer < size; peer++) {
+        all[peer] = (muster_transfer){
+            MUSTER_RECV, (char *)c->out + peer * block, c->count, c->dtype, peer, 0};
+        all[size + peer] = (muster_transfer){
+            MUSTER_SEND, (char *)c->in + peer * block, c->count, c->dtype, peer, 0};
+    }
+    muster_status status = muster_batch(group, all, 2 * (size_t)size, how);
+    free(all);
+    return status;
+}
+
 static muster_status post_even(muster_group *group, const bench_call *c, const muster_call *how) {
     switch (c->kind) {
     case BENCH_SEND:
@@ -55,6 +72,8 @@ static muster_status post_even(muster_group *group, const bench_call *c, const m
         return muster_scatter(group, c->in, c->out, c->count, c->dtype, c->peer, how);
     case BENCH_ALL_TO_ALL:
         return muster_all_to_all(group, c->in, c->out, c->count, c->dtype, how);
+    case BENCH_EXCHANGE:
+        return post_exchange(group, c, how);
     default:
         return muster_barrier(group, how);
     }

@@ -138,6 +138,13 @@ class Suites(unittest.TestCase):
         self.assertIn("what the group call adds", text)
         self.assertIn("second group", text)
 
+    def test_many_peers_on_the_stand_ins(self):
+        folder = BUILD / "stand-ins"
+        libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
+        text, runs = compare("gpu-peers", "--ranks", "3", "--peers", "nccl", **libraries)
+        self.assertEqual([run["status"] for run in runs], [0] * 6)
+        self.assertRegex(text, r"group lanes +[1-9]\d* ")
+
     def test_shared_gpu_on_the_stand_ins(self):
         folder = BUILD / "stand-ins"
         libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
