@@ -33,11 +33,6 @@ static inline void mu_prefetch_for_write(const void *line) {
 #endif
 }
 
-static inline void mu_prefetch_all_for_write(const void *object, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += MU_CACHE_LINE)
-        mu_prefetch_for_write((const char *)object + at);
-}
-
 static inline void mu_cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

@@ -139,8 +139,6 @@ muster_status mu_task_take(mu_lane *lane, mu_op *op, mu_task **task) {
         (*task)->lane = lane;
         assign(*task, op);
     }
-    if (!mu_list_empty(&lane->spare))
-        mu_prefetch_all_for_write(mu_task_at(lane->spare.previous), sizeof(mu_task));
     mu_ledger_unlock(ledger);
     return *task ? MUSTER_OK : mu_out_of_memory();
 }

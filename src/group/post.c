@@ -94,9 +94,6 @@ static void post_family(muster_group *group, mu_op *root, int children) {
         mu_ledger_stamp(op);
     root->posted_ns = first ? first->posted_ns : 0;
     mu_host_poll(group->host);
-    /* The host has only calls to compare for it, and that can wait for a nap. */
-    if (mu_op_on_device(root))
-        mu_progress_note_caller(ledger);
     mu_background_note_post(ledger);
 }
 

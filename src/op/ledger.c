@@ -47,10 +47,6 @@ void mu_ledger_wake(mu_ledger *ledger) {
     mu_event_count_notify(ledger->wakeups);
 }
 
-static mu_op *last_spare(const mu_ledger *ledger) {
-    return MU_CONTAINER(ledger->spare.previous, mu_op, in_ledger);
-}
-
 mu_op *mu_ledger_copy_op(mu_ledger *ledger, const mu_op *call) {
     mu_op *op = NULL;
     if (mu_list_empty(&ledger->spare)) {
@@ -58,14 +54,11 @@ mu_op *mu_ledger_copy_op(mu_ledger *ledger, const mu_op *call) {
         if (!op)
             return NULL;
     } else {
-        op = last_spare(ledger);
+        op = MU_CONTAINER(ledger->spare.previous, mu_op, in_ledger);
         mu_list_remove(&op->in_ledger);
     }
     *op = *call;
     op->references = 1;
-    /* The progress thread has the next one in its cache, as it ended that operation. */
-    if (!mu_list_empty(&ledger->spare))
-        mu_prefetch_all_for_write(last_spare(ledger), sizeof *op);
     return op;
 }
 

@@ -118,7 +118,7 @@ static void rest(mu_ledger *ledger, goal wanted, int64_t idle_ns, int64_t now, i
         mu_sleep_until(until);
 }
 
-void mu_progress_note_caller(mu_ledger *ledger) {
+static void note_caller(mu_ledger *ledger) {
     atomic_store_explicit(&ledger->progress.caller_drove, true, memory_order_relaxed);
 }
 
@@ -149,7 +149,7 @@ static bool drive(mu_ledger *ledger, goal wanted, int64_t deadline, bool is_call
 
 /* The caller has counted itself among the drivers. Close waits for that count, so it goes last. */
 static void stop_driving(mu_ledger *ledger) {
-    mu_progress_note_caller(ledger);
+    note_caller(ledger);
     if (ledger->progress.unattended > 0)
         mu_background_wake();
     ledger->progress.drivers--;
@@ -185,7 +185,7 @@ muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline) 
 }
 
 bool mu_progress_try_call(mu_op *op) {
-    mu_progress_note_caller(op->ledger);
+    note_caller(op->ledger);
     if (!mu_op_is_over(op)) {
         mu_ledger_stamp(op);
         poll_burst(op->ledger, (goal){is_over, op});

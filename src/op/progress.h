@@ -24,9 +24,6 @@ muster_status mu_progress_await(mu_op *op, mu_op_state state, int64_t deadline);
  * briefly, and says whether the call is done. If not, the second drops the lock and waits. */
 bool mu_progress_try_call(mu_op *op);
 muster_status mu_progress_finish_call(mu_op *op);
-/* A caller has just polled. The background thread then naps, and leaves the lock to its next call.
- */
-void mu_progress_note_caller(mu_ledger *ledger);
 
 /* For the background thread. */
 bool mu_progress_has_unattended_host_work(const mu_ledger *ledger);
