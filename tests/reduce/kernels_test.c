@@ -1,6 +1,7 @@
 /* Every kernel set that this processor can run, against the portable one and the serial model. */
 #include "host/reduce/float_mode.h"
 #include "host/reduce/kernels.h"
+#include "host/shm/copy.h"
 #include "model/values.h"
 #include "support/test.h"
 
@@ -275,16 +276,23 @@ TEST(the_widest_set_is_chosen) {
           !mu_reducer_for(MUSTER_I8, (muster_op)-1));
 }
 
-TEST(streaming_copies_exactly_its_bytes) {
-    char from[400], to[600], expected[sizeof to];
-    test_fill(from, sizeof from, 1);
+static void check_copy(void (*copy)(void *, const void *, size_t), size_t offset, size_t bytes) {
+    static char from[65536], to[sizeof from], expected[sizeof from];
+    size_t checked = offset + bytes + GUARD;
+    test_fill(from, checked, 1);
+    test_fill(to, checked, 2);
+    memcpy(expected, to, checked);
+    memcpy(expected + offset, from + bytes % 7, bytes);
+    copy(to + offset, from + bytes % 7, bytes);
+    CHECK(memcmp(to, expected, checked) == 0);
+}
+
+/* The longer ones reach the loops that take several pages at a time. */
+TEST(copies_move_exactly_their_bytes) {
     for (size_t offset = 0; offset < 70; offset++) {
-        for (size_t bytes = 0; bytes < 300; bytes++) {
-            test_fill(to, sizeof to, 2);
-            memcpy(expected, to, sizeof to);
-            memcpy(expected + offset, from + bytes % 7, bytes);
-            mu_copy_streaming(to + offset, from + bytes % 7, bytes);
-            CHECK(memcmp(to, expected, sizeof to) == 0);
+        for (size_t bytes = 0; bytes < 60000; bytes += bytes < 300 ? 1 : 4021) {
+            check_copy(mu_copy_streaming, offset, bytes);
+            check_copy(mu_copy_through_cache, offset, bytes);
         }
     }
 }

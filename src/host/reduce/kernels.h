@@ -17,8 +17,6 @@ typedef struct mu_kernel_set {
     mu_converter *narrow[MU_DTYPE_COUNT];
     /* Whole cache lines, to the start of one, with no fence. */
     void (*stream_lines)(void *to, const void *from, size_t bytes);
-    /* As many bytes as whole lines have. */
-    void (*claim_and_copy_lines)(void *to, const void *from, size_t bytes);
 } mu_kernel_set;
 
 /* NULL where the processor lacks the instructions. */

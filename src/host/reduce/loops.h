@@ -4,6 +4,7 @@
 #define MU_HOST_REDUCE_LOOPS_H
 
 #include "host/reduce/arithmetic.h"
+#include "host/reduce/xeon.h"
 
 enum { VECTORS_AT_ONCE = 4 };
 
@@ -66,9 +67,14 @@ INLINE size_t fold_blocks(const mu_reduction *reduction, size_t at, size_t end, 
     char *out = reduction->out, *copy = reduction->copy;
     int source_count = reduction->source_count, divisor = mu_reduction_divisor(reduction);
     bool streaming = reduction->streaming;
+    bool claims = VECTOR_BYTES == MU_CACHE_LINE && copy && mu_is_xeon();
+    if (claims)
+        mu_claim_lines(copy + at, MU_MIN(end - at, MU_CLAIM_AHEAD));
     for (; at < end; at += VECTORS_AT_ONCE * sizeof(vector)) {
         totals a, b, c, d;
         const char *source = first_source + at;
+        if (claims && at + MU_CLAIM_AHEAD < end)
+            mu_claim_lines(copy + at + MU_CLAIM_AHEAD, MU_REDUCE_BLOCK);
         EACH_OF_FOUR(START);
         for (int next = 1; next < source_count; next++) {
             source = (const char *)sources[next] + at;

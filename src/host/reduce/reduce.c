@@ -1,5 +1,6 @@
 #include "host/reduce/float_mode.h"
 #include "host/reduce/kernels.h"
+#include "host/reduce/xeon.h"
 
 #include <stdatomic.h>
 
@@ -45,15 +46,11 @@ void mu_copy_streaming(void *to, const void *from, size_t bytes) {
     size_t head = MU_MIN(bytes, bytes_to_next_line(to));
     size_t tail = bytes - (bytes - head) % MU_CACHE_LINE;
     memcpy(to, from, head);
+    if (mu_is_xeon())
+        head += mu_xeon_stream_pages((char *)to + head, (const char *)from + head, tail - head);
     mu_kernels_best()->stream_lines((char *)to + head, (const char *)from + head, tail - head);
     memcpy((char *)to + tail, (const char *)from + tail, bytes - tail);
     fence_streaming_stores();
-}
-
-void mu_copy_claiming(void *to, const void *from, size_t bytes) {
-    size_t tail = bytes - bytes % MU_CACHE_LINE;
-    mu_kernels_best()->claim_and_copy_lines(to, from, tail);
-    memcpy((char *)to + tail, (const char *)from + tail, bytes - tail);
 }
 
 static __attribute__((noinline)) void fold_long(const mu_reduction *reduction,

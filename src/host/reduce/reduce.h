@@ -51,9 +51,6 @@ void mu_reduce_stage(const mu_reduction *reduction, muster_dtype dtype, muster_o
 
 /* memcpy with stores that bypass the cache, fenced at the end. */
 void mu_copy_streaming(void *to, const void *from, size_t bytes);
-/* memcpy to lines that other cores hold. It asks for them well ahead of its stores, which would
- * otherwise wait for them a few at a time. */
-void mu_copy_claiming(void *to, const void *from, size_t bytes);
 /* The index of the first NaN; `count` if there is none, or the type has none. */
 size_t mu_find_nan(const void *data, size_t count, muster_dtype dtype);
 

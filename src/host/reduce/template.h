@@ -132,18 +132,6 @@ static TARGET void stream_lines(void *to, const void *from, size_t bytes) {
         store_streaming((char *)to + at, load((const char *)from + at));
 }
 
-static TARGET void claim_and_copy_lines(void *to, const void *from, size_t bytes) {
-    enum { AHEAD = 16 * MU_CACHE_LINE };
-    for (size_t line = 0; line < MU_MIN(bytes, AHEAD); line += MU_CACHE_LINE)
-        mu_prefetch_for_write((char *)to + line);
-    for (size_t line = 0; line < bytes; line += MU_CACHE_LINE) {
-        if (line + AHEAD < bytes)
-            mu_prefetch_for_write((char *)to + line + AHEAD);
-        for (size_t at = 0; at < MU_CACHE_LINE; at += sizeof(vector))
-            store((char *)to + line + at, load((const char *)from + line + at));
-    }
-}
-
 /* ---- The table: a row's columns are in the order of muster_op ---- */
 
 #define INTEGER_ROW(name, width)                                                                  \
@@ -181,7 +169,6 @@ static const mu_kernel_set kernels = {
     .widen = CONVERTER_ROW(widen),
     .narrow = CONVERTER_ROW(narrow),
     .stream_lines = stream_lines,
-    .claim_and_copy_lines = claim_and_copy_lines,
 };
 
 #endif

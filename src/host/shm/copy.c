@@ -10,7 +10,7 @@ static void copy_by(bool streaming, char *to, const char *from, size_t bytes) {
     if (streaming)
         mu_copy_streaming(to, from, bytes);
     else
-        mu_copy_claiming(to, from, bytes);
+        mu_copy_through_cache(to, from, bytes);
 }
 
 static int64_t time_copy(bool streaming, char *to, const char *from, size_t bytes) {

@@ -4,12 +4,14 @@
 
 #include "base/compiler.h"
 #include "host/reduce/reduce.h"
+#include "host/reduce/xeon.h"
 
 #include <string.h>
 
 /* An output this large has left the cache before anybody reads it. Storing it past the cache saves
  * reading each line first. */
 #define MU_STREAMING_BYTES (8 * MU_MIB)
+#define MU_SMALLEST_CLAIMED ((size_t)4 * MU_CACHE_LINE)
 #define MU_SMALLEST_STREAMED (2 * MU_KIB)
 
 /* How data is best handed to a reader. Between cores that share a cache it is through that cache.
@@ -26,6 +28,13 @@ static inline bool mu_handover_streams(const mu_handover *handover) {
     return handover->votes > 0;
 }
 
+static inline void mu_copy_through_cache(void *to, const void *from, size_t bytes) {
+    if (bytes >= MU_SMALLEST_CLAIMED && mu_is_xeon())
+        mu_xeon_copy(to, from, bytes);
+    else
+        memcpy(to, from, bytes);
+}
+
 void mu_copy_in_large(mu_handover *handover, char *to, const char *from, size_t bytes);
 
 /* In these the pointers may be NULL if there is nothing to copy. */
@@ -33,7 +42,7 @@ static inline void mu_copy_in(mu_handover *handover, void *to, const void *from,
     if (bytes >= MU_SMALLEST_STREAMED)
         mu_copy_in_large(handover, to, from, bytes);
     else if (bytes > 0)
-        memcpy(to, from, bytes);
+        mu_copy_through_cache(to, from, bytes);
 }
 
 static inline void mu_copy_out(void *to, const void *from, size_t bytes, bool streaming) {

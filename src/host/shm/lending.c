@@ -8,6 +8,7 @@
 
 /* What a rank reads between two rounds. That bounds how long it holds the ledger's lock. */
 #define READ_PER_STEP MU_MIB
+#define SMALLEST_OVERWRITTEN (4 * MU_MIB)
 #define NOT_NEEDED (MU_NOT_IN_HEAP - 1)
 
 /* ---- Choosing the way ---- */
@@ -21,10 +22,19 @@ static bool is_safe_to_lend(const mu_shm_coll *coll) {
     return kind->in.shape != kind->out.shape && coll->index == 0; /* its own block is the first */
 }
 
+/* It would write the lines that the peers have just read, and have to fetch each one back. */
+static bool is_quicker_staged(const mu_shm_coll *coll) {
+    const mu_op *op = coll->op;
+    return is_sliced(coll) && op->in == op->out && mu_op_in_bytes(op) < SMALLEST_OVERWRITTEN &&
+           coll->views->ledger->settings.read_in_place == MU_READ_IN_PLACE_AUTO;
+}
+
 static uint64_t own_offer(mu_shm_coll *coll) {
     const mu_op *op = coll->op;
     if (!op->in || (op->signature.kind == MU_GATHER && is_root(coll)))
         return NOT_NEEDED;
+    if (is_quicker_staged(coll))
+        return MU_NOT_IN_HEAP;
     uint64_t offset = mu_views_offer(coll->views, op->in, mu_op_in_bytes(op));
     bool lends =
         offset != MU_NOT_IN_HEAP && mu_views_all_have_ours(coll->views) && is_safe_to_lend(coll);
