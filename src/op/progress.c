@@ -16,6 +16,8 @@ enum { POLLS_PER_BURST = 32, SHARED_YIELDS_PER_SLEEP = 64 };
 #define HOGGED_CORE (500 * MU_US)
 #define NO_YIELD_SPAN (20 * MU_MS)
 #define LONGEST_DEVICE_NAP MU_MS
+/* A kernel's end is noticed up to a nap late, so naps stay short beside the wait so far. */
+enum { WAIT_OVER_NAP = 64 };
 /* How long the background thread keeps out of the way of callers that come and go. */
 #define NAP (200 * MU_US)
 
@@ -111,7 +113,7 @@ static void rest(mu_ledger *ledger, goal wanted, int64_t idle_ns, int64_t now, i
         sleep_until_news(ledger, wanted, deadline);
         return;
     }
-    int64_t until = MU_MIN(deadline, now + MU_MIN(idle_ns / 8, LONGEST_DEVICE_NAP));
+    int64_t until = MU_MIN(deadline, now + MU_MIN(idle_ns / WAIT_OVER_NAP, LONGEST_DEVICE_NAP));
     if (mu_progress_has_unattended_host_work(ledger))
         sleep_until_news(ledger, wanted, until);
     else

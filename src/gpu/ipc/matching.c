@@ -5,6 +5,9 @@
 #include "gpu/check.h"
 #include "gpu/lane.h"
 
+/* Their copies fit CUDA's queue of 1,024 launches. */
+enum { MOST_IN_A_LAUNCH = 512 };
+
 /* Both ends see their matches in the same order, and so keep their queues alike. */
 static void move_behind_matched(mu_task *task) {
     mu_list *before = task->link.previous;
@@ -46,7 +49,7 @@ static bool may_share_launch(const mu_task *task) {
 void mu_ipc_choose_followers(mu_task *task) {
     const mu_lane *lane = task->lane;
     for (int count = 1;
-         count < mu_most_in_flight && may_share_launch(task) && task->link.next != &lane->queue;
+         count < MOST_IN_A_LAUNCH && may_share_launch(task) && task->link.next != &lane->queue;
          count++) {
         mu_task *next = mu_task_at(task->link.next);
         if (!may_share_launch(next) || next->op->parent != task->op->parent)
