@@ -249,7 +249,8 @@ class Comparing(Case):
             end.send(own) if self.sends else end.receive(own)
             self.same(own, dict.fromkeys("ab", shared))
             (plan,) = end._agreement._plans.values()
-            self.assertEqual(len(plan.rounds[0].transfers), (3, 1, 2)[self.rank])
+            moved = sum(transfer.size for transfer in plan.rounds[0].transfers)
+            self.assertEqual(moved, (3, 1, 2)[self.rank] * shared.nbytes)
 
     def test_pipeline_stages_take_their_own_names(self):
         expected = {"a": values(1, 8), "b": values(2, 8)}
@@ -270,6 +271,9 @@ class Comparing(Case):
         views["expanded"] = values(2, 1, 80).expand(80, 80)
         with torch.inference_mode(self.rank == 1):
             own = {name: torch.zeros(80, 160, dtype=v.dtype)[:, ::2] for name, v in views.items()}
+        if self.rank == 2:
+            own["conjugate"] = own["conjugate"].conj()
+            own["expanded"] = torch.zeros_like(numbers).conj().imag
         with self.connect(1) as end:
             end.send(views) if self.sends else end.receive(own)
             self.same(views if self.sends else own, views)

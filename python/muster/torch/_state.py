@@ -67,7 +67,7 @@ class Copy(NamedTuple):
         def to_cpu(value: torch.Tensor | _Shard) -> torch.Tensor | _Shard:
             if isinstance(value, _Shard):
                 return dataclasses.replace(value, local=value.local.cpu())
-            return value.cpu()
+            return value.resolve_neg().resolve_conj().cpu()  # or a strided view loses its sign
 
         large = {name: _map((torch.Tensor, _Shard), to_cpu, v) for name, v in self.large.items()}
         file = io.BytesIO()

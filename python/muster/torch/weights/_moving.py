@@ -124,6 +124,14 @@ def _views(round: Round, tensors: Tensors, half: torch.Tensor) -> list[_Views]:
     return views
 
 
+def _copy_one(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between devices, PyTorch gets the sign of a strided negative or conjugate view wrong. So the
+    sign is applied on the view's own device."""
+    if target.is_neg() or target.is_conj():
+        source = source.to(target.device)
+    target.copy_(source.resolve_neg().resolve_conj())
+
+
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor], is_fused: bool) -> None:
     # Tensors that were made in inference mode can be written only there.
     with torch.inference_mode(any(map(torch.Tensor.is_inference, targets))), torch.no_grad():
@@ -131,7 +139,7 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor], is_fused: bo
             torch._foreach_copy_(targets, sources)
         else:
             for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
+                _copy_one(target, source)
 
 
 class Move:
