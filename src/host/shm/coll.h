@@ -1,11 +1,11 @@
 /* Collectives among the ranks of one machine, in rounds.
  *
- * In a round each rank puts data in its slot, publishes its cell, waits for everybody's, and takes
- * what it needs straight from their slots. Two slots are enough: whoever has published a round has
- * finished taking from the one before. The first round's cells carry the signatures, so every rank
- * checks every other before it takes a byte. The root of a broadcast that fits its cell takes
- * nothing, so it goes on and checks in a later round. Every function is called with the ledger's
- * lock. */
+ * In a round each rank puts data in the slots, publishes its cell, waits for everybody's, and takes
+ * what it needs straight from the slots. Two for each rank are enough: whoever has published a
+ * round has finished taking from the one before. The first round's cells carry the signatures, so
+ * every rank checks every other before it takes a byte. The root of a broadcast that fits its cell
+ * takes nothing, so it goes on and checks in a later round. Every function is called with the
+ * ledger's lock. */
 #ifndef MU_HOST_SHM_COLL_H
 #define MU_HOST_SHM_COLL_H
 
