@@ -81,10 +81,9 @@ class Rank:
         return min(end for end in self.ends if end > killed) - killed
 
     def run(self) -> None:
-        if os.environ.get("MUSTER_SPARE"):  # it has time to load the kernels of a step
-            self.model(self.inputs).square().mean().backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        if os.environ.get("MUSTER_SPARE") == "1":  # it has time to load the kernels of a step
+            self.compute(self.model, 0)
+            self.update(0)
         dist.init_process_group(
             "muster", device_id=self.device if self.given.device == "cuda" else None
         )
