@@ -165,12 +165,15 @@ static bool borrow(mu_wire *wire, mu_message *message, const void *payload) {
     return true;
 }
 
+static void take_bytes(const mu_message *message, const void *from, size_t bytes) {
+    mu_copy_out(message->data + message->moved, from, bytes, message->bytes >= MU_STREAMING_BYTES);
+}
+
 /* A message that may be spoilt stays pending, as the group is about to fail. */
 static MU_NEVER_INLINE bool read_borrowed(channels *self) {
     mu_message *message = MU_CONTAINER(self->borrowed.next, mu_message, link);
     size_t bytes = MU_MIN(message->bytes - message->moved, BORROWED_PER_POLL);
-    mu_copy_out(message->data + message->moved, message->lent + message->moved, bytes,
-                message->bytes >= MU_STREAMING_BYTES);
+    take_bytes(message, message->lent + message->moved, bytes);
     message->moved += bytes;
     if (message->moved < message->bytes)
         return true;
@@ -218,8 +221,7 @@ static bool write_chunks(channels *self, pair *peer) {
 
 static bool read_chunk(pair *peer, const void *payload, size_t bytes) {
     mu_message *message = first_stream(&peer->in);
-    mu_copy_out(message->data + message->moved, payload, bytes,
-                message->bytes >= MU_STREAMING_BYTES);
+    take_bytes(message, payload, bytes);
     return count_moved(message, bytes);
 }
 
