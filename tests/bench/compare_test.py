@@ -12,6 +12,10 @@ from pathlib import Path
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 BUILD = Path(os.environ["BUILD_FOLDER"])
+STAND_INS = {
+    "LD_LIBRARY_PATH": BUILD / "stand-ins",
+    "MUSTER_NCCL_LIBRARY": BUILD / "stand-ins" / "libnccl.so.2",
+}
 sys.path.insert(0, str(BENCH))
 
 from suites import host, jobs, machine, samples  # noqa: E402
@@ -131,25 +135,19 @@ class Suites(unittest.TestCase):
         self.assertRegex(text, r"1 MiB, ucx / muster: \d")
 
     def test_gpu_on_the_stand_ins(self):
-        folder = BUILD / "stand-ins"
-        libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
-        text, runs = compare("gpu", "--sizes", "8,128K", "--peers", "nccl", **libraries)
+        text, runs = compare("gpu", "--sizes", "8,128K", "--peers", "nccl", **STAND_INS)
         self.assertEqual({run["status"] for run in runs}, {0})
         self.assertIn("what the group call adds", text)
         self.assertIn("second group", text)
 
     def test_many_peers_on_the_stand_ins(self):
-        folder = BUILD / "stand-ins"
-        libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
-        text, runs = compare("gpu-peers", "--ranks", "3", "--peers", "nccl", **libraries)
+        text, runs = compare("gpu-peers", "--ranks", "3", "--peers", "nccl", **STAND_INS)
         self.assertEqual([run["status"] for run in runs], [0] * 6)
         self.assertRegex(text, r"group lanes +[1-9]\d* ")
 
     def test_shared_gpu_on_the_stand_ins(self):
-        folder = BUILD / "stand-ins"
-        libraries = {"LD_LIBRARY_PATH": folder, "MUSTER_NCCL_LIBRARY": folder / "libnccl.so.2"}
         narrow = ["--sizes", "8,128K,2M", "--peers", "nccl"]
-        text, (run,) = compare("shared-gpu", *narrow, MUSTER_LOG="info", **libraries)
+        text, (run,) = compare("shared-gpu", *narrow, MUSTER_LOG="info", **STAND_INS)
         self.assertIn("uses CUDA IPC", run["errors"])
         self.assertEqual(text.count("(target:"), 5)
         self.assertNotIn("not measured", text)
